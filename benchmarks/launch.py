@@ -1,0 +1,245 @@
+"""Launches a training run as a user would, and measures it from outside. Needs Linux, for PSS."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from peers import offline
+
+PEERS = Path(__file__).resolve().parent / "peers"
+LEARNING_RATE = 0.05
+POLL_SECONDS = 0.05
+TIMEOUT_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One local epoch of SGD a round, on equal IID shards of Fashion-MNIST."""
+
+    model: str
+    clients: int
+    clients_per_round: int
+    batch_size: int
+    rounds: int
+
+
+# Rounds are few because a default comparison has 36 launches to fit in ten minutes on two cores.
+WORKLOADS = {
+    "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=2),
+    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=3),
+    "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=6),
+}
+
+# Given a workload and an empty run folder, a system returns the command that trains into it.
+System = Callable[[Workload, Path], list[str]]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    round_seconds: list[float]
+    first_round_at: float
+    peak_bytes: int | None
+    accuracy: float
+
+
+class RunError(Exception):
+    """A system failed, or did not do the work that it was given."""
+
+
+def fedloom(data: Path, method: str = "fedavg", evaluated_clients: int | None = None) -> System:
+    def command(workload: Workload, out: Path) -> list[str]:
+        lines = [
+            "seed = 0",
+            f"rounds = {workload.rounds}",
+            f"clients_per_round = {workload.clients_per_round}",
+            f"data = {{ source = {json.dumps(str(data), ensure_ascii=False)} }}",
+            f'partition = {{ kind = "iid", clients = {workload.clients} }}',
+            f'model = {{ name = "{workload.model}" }}',
+            f'method = {{ name = "{method}" }}',
+            "[train]",
+            'optimizer = "sgd"',
+            f"lr = {LEARNING_RATE}",
+            f"batch_size = {workload.batch_size}",
+            "epochs = 1",
+            "[evaluate]",
+            "every = 1000000",
+        ]
+        if evaluated_clients is not None:
+            lines.append(f"clients = {evaluated_clients}")
+        experiment = out.with_suffix(".toml")
+        experiment.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return [sys.executable, "-m", "fedloom", "run", str(experiment), "--out", str(out)]
+
+    return command
+
+
+def peer(script: str, python: Path, data: Path, processes: int = 1) -> System:
+    def command(workload: Workload, out: Path) -> list[str]:
+        return [
+            str(python),
+            *(_torchrun(processes) if processes > 1 else []),
+            str(PEERS / script),
+            f"--model={workload.model}",
+            f"--clients={workload.clients}",
+            f"--clients-per-round={workload.clients_per_round}",
+            f"--batch-size={workload.batch_size}",
+            f"--rounds={workload.rounds}",
+            f"--lr={LEARNING_RATE}",
+            f"--data={data}",
+            f"--out={out}",
+        ]
+
+    return command
+
+
+def measure(system: System, workload: Workload, sampling_share: float = 0.0) -> Measurement:
+    """Run a system to its end, spending `sampling_share` of one core on reading its memory."""
+    # The prefix is short because Ray's socket paths, which go below it, may have only 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="fl", ignore_cleanup_errors=True) as folder:
+        scratch = Path(folder)
+        out, log = scratch / "run", scratch / "output.log"
+        metrics, summary = out / "metrics.jsonl", out / "summary.json"
+        command = system(workload, out)
+        environment = os.environ | offline.prepare(scratch)
+        # pfl would take a GPU if it saw one, and the comparison is of the same cores.
+        environment |= {"RAY_TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+
+        launched = time.perf_counter()
+        with log.open("wb") as output:
+            process = psutil.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        sampler = _MemorySampler(process, sampling_share)
+        try:
+            if sampling_share:
+                sampler.start()
+            while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+                if time.perf_counter() - launched > TIMEOUT_SECONDS:
+                    raise psutil.TimeoutExpired(TIMEOUT_SECONDS)
+                time.sleep(POLL_SECONDS)
+            first_round_at = time.perf_counter() - launched
+            status = process.wait(max(0, TIMEOUT_SECONDS - first_round_at))
+        except psutil.TimeoutExpired:
+            raise RunError(f"No end after {TIMEOUT_SECONDS} s:\n{_tail(log)}") from None
+        finally:
+            sampler.stop()
+            for member in _tree(process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+        if status != 0 or not summary.exists():
+            raise RunError(f"{' '.join(command)}\nfailed with status {status}:\n{_tail(log)}")
+        seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
+        if len(seconds) != workload.rounds:
+            raise RunError(f"{len(seconds)} of {workload.rounds} rounds ran:\n{_tail(log)}")
+        accuracy = json.loads(summary.read_text())["accuracy"]
+        return Measurement(seconds, first_round_at, sampler.peak_bytes or None, accuracy)
+
+
+def add_data_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        type=_idx_folder,
+        default="/usr/share/datasets/fashion-mnist",
+        help="folder of Fashion-MNIST's IDX files (default: %(default)s)",
+    )
+
+
+def hardware() -> str:
+    names = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if line.startswith("model name")
+    ]
+    processor = names[0] if names else platform.machine()
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{processor}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, no GPU in use"
+
+
+def mebibytes(size: int | None) -> str:
+    return "not sampled" if size is None else f"{size / 2**20:,.0f}"
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class _MemorySampler(threading.Thread):
+    """Tracks the peak of a process tree's summed PSS, which counts a shared page once."""
+
+    def __init__(self, process: psutil.Process, share: float) -> None:
+        super().__init__(daemon=True)
+        self.peak_bytes = 0
+        self._process = process
+        self._share = share
+        self._stopped = threading.Event()
+
+    def run(self) -> None:
+        pause = 0.0
+        while not self._stopped.wait(pause):
+            began = time.thread_time()
+            total = 0
+            for member in _tree(self._process):
+                with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                    total += member.memory_full_info().pss
+            self.peak_bytes = max(self.peak_bytes, total)
+            # A reading walks page tables, so a fixed period would slow the largest system most.
+            pause = (time.thread_time() - began) * (1 / self._share - 1)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self.is_alive():
+            self.join()
+
+
+def _tree(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _torchrun(processes: int) -> list[str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=1",
+        f"--nproc-per-node={processes}",
+        "--rdzv-backend=static",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+
+
+def _idx_folder(text: str) -> Path:
+    folder = Path(text).resolve()
+    if not any(folder.glob("train-images-idx3-ubyte*")):
+        raise argparse.ArgumentTypeError(
+            f"{folder} has no Fashion-MNIST IDX files. Name a folder that has them, "
+            "or install Debian's dataset-fashion-mnist."
+        )
+    return folder
+
+
+def _tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-30:])
