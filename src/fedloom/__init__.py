@@ -1,0 +1,39 @@
+"""A federated-learning workbench. The names here are its public interface.
+
+They are imported on first use, so that the command line answers without loading PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedloom.api import demo as demo
+    from fedloom.api import run as run
+    from fedloom.conformance import check_method as check_method
+    from fedloom.engine.contract import *  # noqa: F403
+    from fedloom.errors import InputError as InputError
+    from fedloom.errors import RunError as RunError
+    from fedloom.experiment.catalogue import catalogue as catalogue
+    from fedloom.experiment.results import Run as Run
+    from fedloom.experiment.settings import Experiment as Experiment
+else:
+    _EXPORTS = {
+        "api": "demo run",
+        "conformance": "check_method",
+        "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
+        "Phase Stage State Step Sum Trained Weights",
+        "errors": "InputError RunError",
+        "experiment.catalogue": "catalogue",
+        "experiment.results": "Run",
+        "experiment.settings": "Experiment",
+    }
+    _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedloom' has no attribute '{name}'")
+        return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

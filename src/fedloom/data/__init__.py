@@ -1,0 +1,1 @@
+"""Data sets: reading them, storing them once, and the task that their labels define."""

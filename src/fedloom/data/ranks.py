@@ -1,0 +1,52 @@
+"""Histograms of scores. They add up over sites, and give AUC and average precision."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_RESOLUTION = 4096
+"""Bins to a unit of log-odds. Scores in one bin count as tied."""
+_LIMIT = 64
+_BINS = 2 * _LIMIT * _RESOLUTION + 1
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A sparse count of samples by class, bin of log-odds, and whether they are positive."""
+
+    cells: NDArray[np.int64]
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, log_odds: NDArray[Any], positive: NDArray[np.int64]) -> "Ranks":
+        clipped = np.nan_to_num(log_odds.astype(np.float64)).clip(-_LIMIT, _LIMIT)
+        bins = np.rint((clipped + _LIMIT) * _RESOLUTION).astype(np.int64)
+        cells = (np.arange(log_odds.shape[1]) * _BINS + bins) * 2 + positive
+        return cls(*np.unique(cells, return_counts=True))
+
+    def __add__(self, other: "Ranks") -> "Ranks":
+        cells = np.concatenate([self.cells, other.cells])
+        order = np.argsort(cells, kind="stable")
+        starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
+        counts = np.concatenate([self.counts, other.counts])[order]
+        return Ranks(cells[order][starts], np.add.reduceat(counts, starts))
+
+    def areas(self, classes: int) -> tuple[list[float | None], list[float | None]]:
+        """AUC and average precision of each class against the rest, where it has both kinds."""
+        aucs: list[float | None] = [None] * classes
+        precisions = aucs.copy()
+        edges = np.searchsorted(self.cells, np.arange(classes + 1) * _BINS * 2)
+        for c in range(classes):
+            cells, counts = (each[edges[c] : edges[c + 1]] for each in (self.cells, self.counts))
+            rank = np.cumsum(np.diff(cells // 2, prepend=-1) > 0) - 1
+            positives = np.bincount(rank, counts * (cells % 2))[::-1]
+            negatives = np.bincount(rank, counts * (1 - cells % 2))[::-1]
+            if positives.sum() and negatives.sum():
+                above = positives.cumsum()
+                pairs = positives.sum() * negatives.sum()
+                aucs[c] = float((negatives * (above - positives / 2)).sum() / pairs)
+                precision = above / (above + negatives.cumsum())
+                precisions[c] = float((positives * precision).sum() / positives.sum())
+        return aucs, precisions

@@ -1,0 +1,72 @@
+"""One party's view of the data: row numbers into arrays that are stored once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.data.dataset import Rows, Schema, Split, task_of
+from fedloom.keys import Key
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Labelled samples. ``samples[which]`` selects by slice, positions or mask, without a copy."""
+
+    _split: Split = field(repr=False)
+    _rows: Rows = field(repr=False)
+    _schema: Schema = field(repr=False)
+
+    @classmethod
+    def of(cls, split: Split, schema: Schema) -> "Samples":
+        return cls(split, np.arange(len(split)), schema)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, which: slice | Rows | Tensor) -> "Samples":
+        return replace(
+            self, _rows=self._rows[which.numpy() if isinstance(which, Tensor) else which]
+        )
+
+    @property
+    def x(self) -> Tensor:
+        """The inputs, scaled, in float32, channels first."""
+        return scale(torch.from_numpy(self._split.inputs[self._rows]), self._schema)
+
+    @property
+    def y(self) -> Tensor:
+        """The targets: class numbers, or a row of 0 and 1 in a multi-label task."""
+        return torch.from_numpy(self._split.labels[self._rows])
+
+    def class_counts(self) -> Tensor:
+        return torch.from_numpy(task_of(self._schema).counts(self._split.labels[self._rows]))
+
+    def batches(self, size: int) -> Iterator["Samples"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def shuffled(self, key: Key) -> "Samples":
+        """The samples as one epoch of training meets them."""
+        return self[key.numpy().permutation(len(self))]
+
+    def isolated(self) -> "Samples":
+        """A copy from which nobody else's rows can be reached."""
+        return replace(self, _split=self._split[self._rows], _rows=np.arange(len(self)))
+
+
+def scale(raw: Tensor, schema: Schema) -> Tensor:
+    """(raw - mean) / std as a new float32 tensor. The conversion comes first: float16 overflows."""
+    x = raw.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if schema.mean and any(schema.mean):
+        x.sub_(_by_channel(schema.mean, x.ndim))
+    if schema.std:
+        x.div_(_by_channel(schema.std, x.ndim))
+    return x
+
+
+@lru_cache(maxsize=16)
+def _by_channel(values: tuple[float, ...], ndim: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(-1, *[1] * (ndim - 2))

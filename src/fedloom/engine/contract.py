@@ -1,0 +1,30 @@
+"""Everything that a method is written with, in one place."""
+
+from fedloom.engine.channels import Collect, Sum
+from fedloom.engine.codec import Packed
+from fedloom.engine.method import Method, Phase, Stage, State, Step
+from fedloom.engine.net import Net
+from fedloom.engine.node import Node
+from fedloom.training.bound import Batch, BoundModel
+from fedloom.training.requests import Fit, Forward, Gradient, Trained
+from fedloom.weights import Weights
+
+__all__ = [
+    "Batch",
+    "BoundModel",
+    "Collect",
+    "Fit",
+    "Forward",
+    "Gradient",
+    "Method",
+    "Net",
+    "Node",
+    "Packed",
+    "Phase",
+    "Stage",
+    "State",
+    "Step",
+    "Sum",
+    "Trained",
+    "Weights",
+]

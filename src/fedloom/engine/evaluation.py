@@ -1,0 +1,168 @@
+"""Scoring a run's predictors. Nothing here changes the run's state."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+
+from fedloom.data.samples import Samples
+from fedloom.data.tasks import Metrics, Tally, mean_of_known
+from fedloom.engine.codec import encoded_size
+from fedloom.engine.predictors import Owner, for_each, logits_of, owners
+from fedloom.engine.rounds import Progress
+from fedloom.engine.runtime import Runtime
+from fedloom.engine.world import World
+from fedloom.settings import Settings
+from fedloom.training.trainer import even_pieces
+
+Held = Literal["test", "validation"]
+_SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB = 1024, 64
+
+
+class EvaluateSettings(Settings):
+    every: PositiveInt = 1
+    """Rounds between evaluations. The last round is always evaluated."""
+    clients: PositiveInt = 100
+    """Above this many clients, personal models are evaluated on a keyed sample of them."""
+
+
+@dataclass
+class Scores:
+    metrics: Metrics
+    confusion: Any
+    """Summed over the models, where there are several."""
+    local: dict[str, float] = field(default_factory=dict)
+    """By client, the accuracy on data like its own."""
+    local_source: str = "label shares"
+    traffic: int = 0
+    """Bytes: models sent out to be scored, and scores sent back."""
+
+
+class Evaluator:
+    def __init__(self, world: World, runtime: Runtime, settings: EvaluateSettings) -> None:
+        self._world, self._runtime = world, runtime
+        names = world.clients.names
+        self.clients = names
+        if world.method.personal and len(names) > settings.clients:
+            drawn = world.key("evaluated").numpy().choice(len(names), settings.clients, False)
+            self.clients = tuple(names[i] for i in sorted(drawn))
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self._world.dataset.validation or self._world.clients.validation)
+
+    def score(self, progress: Progress, held: Held) -> Scores:
+        world = self._world
+        models = owners(world, progress, self.clients)
+        scores = (
+            self._personal(models, held) if world.method.personal else self._one(models[0], held)
+        )
+        if _shares(world, held):
+            own = "local_test" if world.clients.local_test else "group test samples"
+            scores.local_source = own if held == "test" else "validation"
+        elif not scores.local:
+            scores.local_source = "all samples"
+        local = list(scores.local.values()) or [scores.metrics["accuracy"]]
+        scores.metrics["local_accuracy"] = math.fsum(local) / len(local)
+        return scores
+
+    @cached_property
+    def _class_counts(self) -> Any:
+        return self._world.clients.class_counts(self._world.dataset)
+
+    def _one(self, server: Owner, held: Held) -> Scores:
+        world, task = self._world, self._world.dataset.task
+        starts = range(0, len(_whole(world, held)), _SAMPLES_IN_A_JOB)
+        tallies = for_each(world, self._runtime, _tally, [(server, held, at) for at in starts])
+        tally = reduce(operator.add, tallies)
+        scores = Scores(task.metrics(tally), tally.confusion)
+        if names := list(_shares(world, held)):
+            groups = even_pieces(names, -(-len(names) // _CLIENTS_IN_A_JOB))
+            for local in for_each(
+                world, self._runtime, _local, [(server, held, g) for g in groups]
+            ):
+                scores.local |= local
+            exchange = encoded_size(server.predictor(world).state_dict()) + encoded_size((0, 0))
+            scores.traffic = len(names) * exchange
+        else:
+            mixed = task.accuracy_at(scores.metrics["per_class_accuracy"], self._class_counts)
+            known = zip(self.clients, mixed.tolist(), strict=True)
+            scores.local = {name: value for name, value in known if not math.isnan(value)}
+        return scores
+
+    def _personal(self, clients: list[Owner], held: Held) -> Scores:
+        every, confusion, local, traffic = [], 0, {}, 0
+        published = clients[0].published.open()[0]
+        for own in for_each(self._world, self._runtime, _own_scores, [(c, held) for c in clients]):
+            every.append(own.metrics)
+            confusion = confusion + own.confusion
+            local |= own.local
+            traffic += own.traffic + (0 if published is None else encoded_size(published))
+        metrics = {key: _mean([each[key] for each in every]) for key in every[0]}
+        per_class = metrics["per_class_accuracy"]
+        metrics["worst_class_accuracy"] = min(each for each in per_class if each is not None)
+        return Scores(metrics, confusion, local, traffic=traffic)
+
+
+def _mean(values: list[Any]) -> Any:
+    if isinstance(values[0], list):
+        return [mean_of_known(list(column)) for column in zip(*values, strict=True)]
+    return mean_of_known(values)
+
+
+def _whole(world: World, held: Held) -> Samples:
+    dataset = world.dataset
+    if split := dataset.test if held == "test" else dataset.validation:
+        return Samples.of(split, dataset.schema)
+    rows = np.unique(np.concatenate(list(world.clients.validation.values())))
+    return Samples(dataset.train, rows, dataset.schema)
+
+
+def _shares(world: World, held: Held) -> dict[str, Any]:
+    clients = world.clients
+    return clients.local_test or clients.group_test if held == "test" else clients.validation
+
+
+def _accuracy_on_own(world: World, module: torch.nn.Module, held: Held, name: str) -> float:
+    shares, dataset = _shares(world, held), world.dataset
+    split = dataset.test if shares is world.clients.group_test else dataset.train
+    samples = Samples(split, shares[name], dataset.schema)
+    right = dataset.task.decode(logits_of(module, samples, world)) == samples.y
+    return int(right.sum()) / right.numel()
+
+
+def _tally(world: World, item: tuple[Owner, Held, int]) -> Tally:
+    server, held, start = item
+    samples = _whole(world, held)[start : start + _SAMPLES_IN_A_JOB]
+    return world.dataset.task.tally(logits_of(server.predictor(world), samples, world), samples.y)
+
+
+def _local(world: World, item: tuple[Owner, Held, list[str]]) -> dict[str, float]:
+    server, held, names = item
+    module = server.predictor(world)
+    return {name: _accuracy_on_own(world, module, held, name) for name in names}
+
+
+def _own_scores(world: World, item: tuple[Owner, Held]) -> Scores:
+    client, held = item
+    task, samples, node = world.dataset.task, _whole(world, held), client.node(world)
+    module = client.predictor(world)
+    tally = task.tally(logits_of(module, samples, world), samples.y)
+    scores = Scores(task.metrics(tally), tally.confusion)
+    scores.traffic = encoded_size((scores.metrics, torch.from_numpy(tally.confusion)))
+    local = world.method.local_predictor(node)
+    module = module if local is None else local.eval()
+    if client.name in _shares(world, held):
+        scores.local[client.name] = _accuracy_on_own(world, module, held, client.name)
+    elif not _shares(world, held):
+        if local is not None:
+            tally = task.tally(logits_of(module, samples, world), samples.y)
+        per_class = (scores.metrics if local is None else task.metrics(tally))["per_class_accuracy"]
+        mixed = float(task.accuracy_at(per_class, node.data.class_counts().numpy()[None])[0])
+        scores.local = {} if math.isnan(mixed) else {client.name: mixed}
+    return scores

@@ -1,0 +1,41 @@
+"""Every byte that is sent: totals in memory, and a line for each link on disk."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from fedloom.engine.steps import Sent
+from fedloom.engine.topology import Topology
+
+
+class Ledger:
+    def __init__(self, topology: Topology, totals: dict[str, Any], write: Callable[[str], None]):
+        self._topology, self._write = topology, write
+        self._links: dict[str, int] = totals.setdefault("links", {})
+        self._nodes: dict[str, list[int]] = totals.setdefault("nodes", {})
+
+    def charge(self, round: int, sender: str, sent: Sent) -> None:
+        """A broadcast is charged once for each recipient."""
+        role, size = self._topology.role, sent.size
+        start = json.dumps({"round": round, "channel": sent.channel, "bytes": size, "from": sender})
+        for receiver in sent.receivers:
+            link = f"{role(sender)} {role(receiver)} {self._topology.direction(sender, receiver)}"
+            self._links[link] = self._links.get(link, 0) + size
+            self._nodes.setdefault(sender, [0, 0])[0] += size
+            self._nodes.setdefault(receiver, [0, 0])[1] += size
+            self._write(f'{start[:-1]}, "to": {json.dumps(receiver)}}}')
+
+    def totals(self) -> dict[str, int]:
+        totals = {"up": 0, "down": 0, "peer": 0}
+        for link, size in self._links.items():
+            totals[link.split()[2]] += size
+        return totals | {"total": sum(totals.values())}
+
+    def by_tier(self) -> list[dict[str, Any]]:
+        return [
+            dict(zip(("from", "to", "direction", "bytes"), (*link.split(), size), strict=True))
+            for link, size in self._links.items()
+        ]
+
+    def by_node(self) -> dict[str, dict[str, int]]:
+        return {name: {"sent": out, "received": back} for name, (out, back) in self._nodes.items()}

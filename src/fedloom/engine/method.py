@@ -1,0 +1,112 @@
+"""The contract between a method and the engine."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import ConfigDict
+from torch import nn
+
+from fedloom.engine.channels import Channel
+from fedloom.engine.codec import Tree
+from fedloom.engine.topology import Layout
+from fedloom.models.model import Model
+from fedloom.settings import Settings
+from fedloom.training.requests import Request
+
+if TYPE_CHECKING:
+    from fedloom.engine.net import Net
+    from fedloom.engine.node import Node
+
+State = dict[str, Any]
+Step = Generator[Request, Any, None]
+"""The return type of a step that yields requests."""
+
+
+class Phase:
+    """Each of ``nodes`` runs ``step(node, **arguments)``. Their mail arrives when all have ended.
+
+    The arguments are the coordinator's instructions: names, numbers and lists of them. Tensors
+    must be sent as mail, where they are counted.
+    """
+
+    def __init__(
+        self, step: Callable[..., Step | None], nodes: str | Iterable[str], /, **arguments: Any
+    ) -> None:
+        self.step, self.arguments = step, arguments
+        self.nodes = (nodes,) if isinstance(nodes, str) else tuple(nodes)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some rounds of one method. Its name and the round within it key the randomness."""
+
+    name: str
+    rounds: int
+    method: "Method"
+
+
+class Method(Settings):
+    """Frozen settings, channels, and the steps that nodes run. All state lives in the nodes."""
+
+    model_config = ConfigDict(ignored_types=(Channel,))
+
+    topology: ClassVar[Layout] = "star"
+    personal: ClassVar[bool] = False
+    """Whether each client has a model of its own. Otherwise the server has the one model."""
+    tasks: ClassVar[tuple[str, ...]] = ("single-label", "multi-label")
+    train_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for ``[train]``."""
+
+    def round(self, net: "Net") -> list[Phase]:
+        """The phases of one round."""
+        raise NotImplementedError
+
+    def stages(self, rounds: int) -> list[Stage]:
+        """How to spend the rounds. Rounds that are added later extend the last stage."""
+        return [Stage("train", rounds, self)]
+
+    def finish(self, net: "Net") -> list[Phase]:
+        """Phases after the last round. A run that is extended goes on from before them."""
+        return []
+
+    def network(self, model: Model) -> nn.Module | None:
+        """A network to train in place of the user's, such as one with further modules."""
+        return None
+
+    def server_state(self, server: "Node") -> State:
+        return {}
+
+    def edge_state(self, edge: "Node") -> State:
+        return {}
+
+    def client_state(self, client: "Node") -> State:
+        """A client's state before its first step."""
+        return {}
+
+    def publish(self, server: "Node") -> Tree:
+        """What clients' predictors need from the server. They find it in ``node.published``."""
+        return None
+
+    def predictor(self, node: "Node") -> nn.Module:
+        """The model that a node's state stands for: inputs to logits."""
+        return node.model.build(node.state["weights"])
+
+    def local_predictor(self, node: "Node") -> nn.Module | None:
+        """A client's model for data like its own, if that is not its `predictor`."""
+        return None
+
+
+def family(method: Method, stages: Iterable[Stage]) -> list[Method]:
+    """Every method whose steps a run can use: this one, its stages', and those in their fields."""
+    found = [method, *(stage.method for stage in stages if stage.method != method)]
+    for member in found:
+        found += [v for _, v in member if isinstance(v, Method) and v not in found]
+    return found
+
+
+def channels_of(methods: Iterable[Method]) -> list[Channel]:
+    classes = dict.fromkeys(base for method in methods for base in type(method).__mro__)
+    return [
+        value for kind in classes for value in vars(kind).values() if isinstance(value, Channel)
+    ]

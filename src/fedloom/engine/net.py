@@ -1,0 +1,41 @@
+"""What `Method.round` sees."""
+
+import numpy as np
+
+from fedloom.engine.method import State
+from fedloom.engine.node import Node
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.topology import Names
+from fedloom.engine.world import Clock, World
+
+
+class Net:
+    """The names of the nodes, the round, and the server's state at the start of the round."""
+
+    def __init__(self, world: World, clock: Clock, server_state: Parcel | None) -> None:
+        self._world, self._clock, self._server_state = world, clock, server_state
+        self.clients, self.edges = world.topology.clients, world.topology.edges
+        self.stage = clock.stage
+        self.round = clock.round
+        """Within the stage, from 1."""
+
+    @property
+    def server(self) -> str:
+        if self._world.topology.server is None:
+            raise AttributeError("this method's topology has no server")
+        return self._world.topology.server
+
+    @property
+    def state(self) -> State:
+        return Node(self._world, self.server, self._clock, self._server_state).state
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return self._world.key("round", self.stage, self.round, purpose).numpy()
+
+    def cohort(self) -> Names:
+        """This round's clients: ``clients_per_round`` of them, drawn without replacement."""
+        size = self._world.cohort_size
+        if size is None or size >= len(self.clients):
+            return self.clients
+        drawn = self.rng("cohort").choice(len(self.clients), size, replace=False)
+        return tuple(self.clients[i] for i in sorted(drawn))

@@ -1,0 +1,147 @@
+"""What a step sees: one node's data, state and mail, and nobody else's."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from fedloom.data.samples import Samples
+from fedloom.engine.channels import Channel, Collect, Message, Sum, Total
+from fedloom.engine.codec import Tree, decode
+from fedloom.engine.method import State
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.topology import Names
+from fedloom.engine.world import Clock, World
+from fedloom.keys import Key
+
+Inbox = dict[str, dict[str, Parcel]]
+"""By channel and sender. A running sum has the sender `SUMMED`."""
+SUMMED = ""
+
+
+class Node:
+    """A client, an edge or the server, for the length of one step.
+
+    Tensors in its state and its mail may be shared with other nodes, so a step makes new tensors
+    and does not change those in place.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        name: str,
+        clock: Clock,
+        saved: Parcel | None,
+        inbox: Inbox | None = None,
+        published: Tree = None,
+    ) -> None:
+        self._world, self._saved, self._inbox = world, saved, inbox or {}
+        self._read: set[str] = set()
+        self._outbox: list[tuple[Message, Names]] = []
+        self._logged: dict[str, float] = {}
+        self.name, self.role = name, world.topology.role(name)
+        self.stage = clock.stage
+        self.round = clock.round
+        """Within the stage, from 1."""
+        self.children = world.topology.children.get(name, ())
+        self.neighbours = world.topology.neighbours.get(name, ())
+        """The peers that this one can send to."""
+        self.model, self.task, self.train = world.model, world.dataset.task, world.train
+        self.published = published
+        """In a client's predictor, what `Method.publish` gave."""
+        self.shared_influence = world.shared_influence
+        """The clients whose data has reached every node, through the scaling of the inputs."""
+
+    @property
+    def parent(self) -> str:
+        if self.name not in self._world.topology.parents:
+            raise AttributeError(f"{self.name!r} has no parent in this method's topology")
+        return self._world.topology.parents[self.name]
+
+    @cached_property
+    def data(self) -> Samples:
+        return self._world.samples(self._world.clients.train, self.name)
+
+    @cached_property
+    def validation(self) -> Samples:
+        return self._world.samples(self._world.clients.validation, self.name)
+
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        return {"parts": {}} if self._saved is None else self._open(self._saved)
+
+    @cached_property
+    def state(self) -> State:
+        """What this node keeps from step to step."""
+        if "method" in self._stored:
+            return self._stored["method"]  # type: ignore[no-any-return]
+        first = getattr(self._world.method, f"{self.role}_state")
+        return first(Node(self._world, self.name, Clock("start", 0, 0), None))  # type: ignore[no-any-return]
+
+    def key(self, *purpose: str | int) -> Key:
+        """Randomness for this node, round and purpose: ``node.key("mask").torch()``."""
+        return self._world.key("node", self.stage, self.round, self.name, *purpose)
+
+    def secret_key(self, *purpose: str | int) -> Key:
+        """Like `key`, but the seed does not give it away."""
+        return self._world.secret("node", self.stage, self.round, self.name, *purpose)
+
+    def send(
+        self, channel: Channel, to: str | Iterable[str], payload: Tree, weight: float = 1
+    ) -> None:
+        """Each recipient is charged for. Tensors of bool and `Packed` travel as bits."""
+        receivers = (to,) if isinstance(to, str) else tuple(to)
+        for receiver in receivers:
+            self._world.topology.direction(self.name, receiver)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"a message's weight must be finite and not negative, not {weight}")
+        self._outbox.append((Message(channel, payload, weight), receivers))
+
+    def receive(self, channel: Collect) -> Any:
+        """The one message on the channel, or ``None``. Mail waits until a step reads it."""
+        letters = self.collect(channel)
+        if len(letters) > 1:
+            raise ValueError(f"{len(letters)} messages wait on '{channel.name}': use collect")
+        return next(iter(letters.values()), None)
+
+    def collect(self, channel: Collect) -> Mapping[str, Any]:
+        """The messages by sender. Each is loaded when it is asked for."""
+        return _Letters(self, self._take(channel, Collect))
+
+    def total(self, channel: Sum) -> Total | None:
+        """The weighted sum of the messages, or ``None`` if no weight has arrived."""
+        letters, rule = self._take(channel, Sum), self._world.rule(channel)
+        total = None
+        if letters and rule and rule.collects:
+            total = rule.combine(self, (Message(channel, *self._open(p)) for p in letters.values()))
+        elif letters:
+            total = Total(*self._open(letters[SUMMED]))
+        total = total if total and total.weight else None
+        return rule.finish(self, total) if rule else total
+
+    def log(self, name: str, value: float) -> None:
+        """Record a value. The round's line of ``metrics.jsonl`` gets its mean over the nodes."""
+        self._logged[name] = float(value)
+
+    def _take(self, channel: Channel, kind: type[Channel]) -> dict[str, Parcel]:
+        if not isinstance(channel, kind):
+            raise TypeError(f"'{channel.name}' must be a {kind.__name__} channel to be read so")
+        self._read.add(channel.name)
+        return self._inbox.get(channel.name, {})
+
+    def _open(self, parcel: Parcel) -> Any:
+        return decode(parcel.data()) if self._world.strict else parcel.open()
+
+
+class _Letters(Mapping[str, Any]):
+    def __init__(self, node: Node, parcels: dict[str, Parcel]) -> None:
+        self._node, self._parcels = node, parcels
+
+    def __getitem__(self, sender: str) -> Any:
+        return self._node._open(self._parcels[sender])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parcels)
+
+    def __len__(self) -> int:
+        return len(self._parcels)

@@ -1,0 +1,96 @@
+"""The models that a run's state stands for, and their fingerprint."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.data.samples import Samples
+from fedloom.engine.node import Node
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.rounds import Progress
+from fedloom.engine.runtime import Runtime, waves
+from fedloom.engine.topology import SERVER
+from fedloom.engine.world import Clock, World
+from fedloom.keys import seeded
+from fedloom.training.reference import FORWARD_BATCH
+from fedloom.training.trainer import even_pieces
+
+T = TypeVar("T")
+_CLOCK = Clock("predict", 0, 0)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A node that has a model, with what it takes to build it."""
+
+    name: str
+    state: Parcel | None
+    published: Parcel
+
+    def node(self, world: World) -> Node:
+        return Node(world, self.name, _CLOCK, self.state, published=self.published.open()[0])
+
+    def predictor(self, world: World) -> nn.Module:
+        return world.method.predictor(self.node(world)).eval()
+
+
+def owners(world: World, progress: Progress, clients: Sequence[str]) -> list[Owner]:
+    """Those clients, for a method with personal models, and otherwise the server alone."""
+    state = progress.states.get(SERVER)
+    if not world.method.personal:
+        return [Owner(SERVER, state, Parcel((None,)))]
+    server = Node(world, SERVER, _CLOCK, state) if world.topology.server else None
+    published = Parcel((server and world.method.publish(server),))
+    return [Owner(name, progress.states.get(name), published) for name in clients]
+
+
+@dataclass(frozen=True)
+class _ForEach:
+    function: Callable[[World, Any], Any]
+    items: list[Any]
+
+    def __call__(self, world: World) -> list[Any]:
+        with seeded(world.key("predict")):
+            return [self.function(world, item) for item in self.items]
+
+
+def for_each(
+    world: World, runtime: Runtime, function: Callable[[World, Any], T], items: Sequence[Any]
+) -> Iterator[T]:
+    """``function(world, item)`` for each item, in order, on all workers."""
+    for wave in waves(world, items, runtime.workers):
+        shares = even_pieces([items[i] for i in wave], runtime.workers)
+        for results in runtime.map([_ForEach(function, share) for share in shares]):
+            yield from results
+
+
+def logits_of(module: nn.Module, samples: Samples, world: World) -> Tensor:
+    # Whatever the predictor draws is keyed too, by nothing that depends on the worker.
+    torch.default_generator.manual_seed(world.key("predict").seed)
+    module = module.to(world.device)
+    batches = samples.batches(FORWARD_BATCH)
+    with torch.no_grad():
+        return torch.cat([module(batch.x.to(world.device)).float().cpu() for batch in batches])
+
+
+def fingerprint(world: World, runtime: Runtime, progress: Progress) -> str:
+    """SHA-256 of the one model's tensors, or of the clients' own hashes in order."""
+    everyone = owners(world, progress, world.clients.names)
+    hashes = list(for_each(world, runtime, _hash, everyone))
+    return (
+        hashlib.sha256("".join(hashes).encode()).hexdigest() if world.method.personal else hashes[0]
+    )
+
+
+def _hash(world: World, owner: Owner) -> str:
+    digest = hashlib.sha256()
+    local = world.method.local_predictor(owner.node(world)) if world.method.personal else None
+    for module in (owner.predictor(world), *([] if local is None else [local])):
+        for name, tensor in sorted(module.state_dict().items()):
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,201 @@
+"""The loop: rounds of phases, over a state that is explicit at every moment."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedloom.engine.ledger import Ledger
+from fedloom.engine.method import Method, Phase
+from fedloom.engine.net import Net
+from fedloom.engine.node import SUMMED, Inbox
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.runtime import Runtime, share_out, waves
+from fedloom.engine.steps import Outcome, Steps, Turn
+from fedloom.engine.sums import FixedSum, plus
+from fedloom.engine.world import Clock, World
+from fedloom.errors import RunError
+
+
+@dataclass
+class Cursor:
+    """How far the present round has come."""
+
+    server_state: Parcel | None
+    """As the round began, so that a resumed round is planned as it was at first."""
+    phase: int = 0
+    position: int = 0
+    letters: list[tuple[str, str, list[str], Parcel]] = field(default_factory=list)
+    sums: list[tuple[tuple[int, int], Parcel]] = field(default_factory=list)
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    trained: bool = False
+    """Whether any client has trained and stayed finite."""
+
+
+@dataclass
+class Progress:
+    """All of a run's state. It is JSON data and parcels, so a checkpoint knows no method."""
+
+    rounds: int = 0
+    states: dict[str, Parcel] = field(default_factory=dict)
+    mail: dict[str, Inbox] = field(default_factory=dict)
+    ledger: dict[str, Any] = field(default_factory=dict)
+    trainers: dict[str, str] = field(default_factory=dict)
+    failing: list[str] = field(default_factory=list)
+    """The clients that have been left out since any client last trained well."""
+    cursor: Cursor | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"cursor": self.cursor and vars(self.cursor)}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Progress":
+        return cls(**data | {"cursor": data["cursor"] and Cursor(**data["cursor"])})
+
+
+class Engine:
+    def __init__(
+        self,
+        world: World,
+        runtime: Runtime,
+        progress: Progress,
+        record: Callable[[str], None],
+        hold: Callable[[Parcel], None] = lambda parcel: None,
+    ) -> None:
+        """``record`` takes the ledger's lines. ``hold`` may move a parcel to disk."""
+        self.world, self.runtime, self.progress, self._hold = world, runtime, progress, hold
+        self.ledger = Ledger(world.topology, progress.ledger, record)
+
+    def round(self, pause: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Run or finish the next round. ``pause`` is called wherever a checkpoint can be taken."""
+        clock, method = self.world.clock(self.progress.rounds + 1)
+        line = self._play(clock, method.round, pause)
+        self.progress.rounds += 1
+        return line
+
+    def finish(self, pause: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        return self._play(Clock("finish", 1, self.progress.rounds), self.world.method.finish, pause)
+
+    def _play(
+        self, clock: Clock, plan: Callable[[Net], list[Phase]], pause: Callable[[], None]
+    ) -> dict[str, Any]:
+        progress = self.progress
+        server_state = progress.states.get(self.world.topology.server or "")
+        cursor = progress.cursor = progress.cursor or Cursor(server_state)
+        phases = plan(Net(self.world, clock, cursor.server_state))
+        while cursor.phase < len(phases):
+            for _ in self._phase(clock, phases, cursor):
+                pause()
+        self._stop_if_diverged(clock, cursor)
+        progress.cursor = None
+        line: dict[str, Any] = {k: math.fsum(v) / len(v) for k, v in cursor.logged.items()}
+        return line | ({"left_out": cursor.left_out} if cursor.left_out else {})
+
+    def _phase(self, clock: Clock, phases: list[Phase], cursor: Cursor) -> Iterator[None]:
+        phase, world, progress = phases[cursor.phase], self.world, self.progress
+        names, step = phase.nodes, phase.step.__name__
+        method, arguments = self._checked(phase)
+        repeat = sum(earlier.step.__name__ == step for earlier in phases[: cursor.phase])
+        sums = FixedSum(len(names))
+        sums.pieces = {(span[0], span[1]): parcel.open() for span, parcel in cursor.sums}
+        for wave in waves(world, names, self.runtime.workers, cursor.position):
+            turns = [
+                Turn(i, names[i], progress.states.get(names[i]), progress.mail.get(names[i], {}))
+                for i in wave
+            ]
+            costs = [len(world.clients.train.get(turn.name, ())) for turn in turns]
+            shares = share_out(turns, costs, self.runtime.workers)
+            jobs = [Steps(clock, method, step, repeat, arguments, len(names), s) for s in shares]
+            del turns, shares
+            results = self.runtime.map(jobs)
+            del jobs
+            for result in results:
+                progress.trainers |= result.trainers
+                for span, parcel in result.sums:
+                    sums.add(span, parcel.open())
+            outcomes = [outcome for result in results for outcome in result.outcomes]
+            for outcome in sorted(outcomes, key=lambda outcome: outcome.position):
+                self._absorb(clock, cursor, outcome)
+            del results, outcomes
+            if wave.stop < len(names):
+                cursor.position = wave.stop
+                cursor.sums = [(span, Parcel(piece)) for span, piece in sums.pieces.items()]
+                yield
+        self._deliver(cursor, sums.total() if names else {})
+        cursor.phase, cursor.position, cursor.letters, cursor.sums = cursor.phase + 1, 0, [], []
+
+    def _checked(self, phase: Phase) -> tuple[int, dict[str, Any]]:
+        owner = getattr(phase.step, "__self__", None)
+        if not isinstance(owner, Method) or owner not in self.world.methods:
+            raise TypeError(
+                f"the step {phase.step!r} must be a method of the run's Method, of one in its "
+                "fields, or of one of its stages"
+            )
+        topology = self.world.topology
+        for name in phase.nodes:
+            if name not in self.world.clients.train and name not in topology.children:
+                raise ValueError(f"there is no node {name!r}")
+        if len(set(phase.nodes)) < len(phase.nodes):
+            raise ValueError("a node can run only once in a phase")
+        try:
+            arguments = json.loads(json.dumps(phase.arguments))
+        except TypeError as error:
+            raise TypeError(
+                f"a phase takes plain arguments. Send tensors as mail: {error}"
+            ) from None
+        return self.world.methods.index(owner), arguments
+
+    def _absorb(self, clock: Clock, cursor: Cursor, outcome: Outcome) -> None:
+        name, progress = outcome.name, self.progress
+        role = self.world.topology.role(name)
+        if not outcome.finite and role != "client":
+            raise _diverged(clock, f"the state or the mail of {name} is not finite")
+        if not outcome.finite:
+            cursor.left_out.append(name)
+        elif outcome.losses:
+            cursor.trained = True
+            outcome.logged.setdefault("train_loss", math.fsum(outcome.losses) / len(outcome.losses))
+        for key, value in outcome.logged.items():
+            if outcome.finite and math.isfinite(value):
+                cursor.logged.setdefault(key, []).append(value)
+        if outcome.state is not None:
+            progress.states[name] = outcome.state
+            if role == "client":
+                self._hold(outcome.state)
+        inbox = progress.mail.pop(name, {})
+        if unread := {key: letters for key, letters in inbox.items() if key not in outcome.read}:
+            progress.mail[name] = unread
+        for sent in outcome.sent:
+            self.ledger.charge(clock.overall, name, sent)
+            if sent.parcel is not None:
+                cursor.letters.append((name, sent.channel, list(sent.receivers), sent.parcel))
+                if len(sent.receivers) == 1 or role == "client":
+                    self._hold(sent.parcel)
+
+    def _deliver(self, cursor: Cursor, sums: dict[str, Any]) -> None:
+        mail = self.progress.mail
+        for sender, channel, receivers, parcel in cursor.letters:
+            for receiver in receivers:
+                mail.setdefault(receiver, {}).setdefault(channel, {})[sender] = parcel
+        for receiver, channels in sums.items():
+            for channel, total in channels.items():
+                box = mail.setdefault(receiver, {}).setdefault(channel, {})
+                box[SUMMED] = Parcel(plus(box[SUMMED].open(), total) if box else total)
+                if self.world.topology.role(receiver) == "client":
+                    self._hold(box[SUMMED])
+
+    def _stop_if_diverged(self, clock: Clock, cursor: Cursor) -> None:
+        """One or two failing clients may be faulty. When no client trains well, the model is."""
+        progress = self.progress
+        progress.failing = [] if cursor.trained else sorted({*progress.failing, *cursor.left_out})
+        if cursor.left_out and len(progress.failing) >= min(3, len(self.world.topology.clients)):
+            raise _diverged(clock, "every client's result is NaN or infinite")
+
+
+def _diverged(clock: Clock, cause: str) -> RunError:
+    return RunError(
+        f"Training diverged in round {clock.overall}: {cause}. The last good checkpoint is kept. "
+        "Try a lower train.lr, with --restart."
+    )

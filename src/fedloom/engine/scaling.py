@@ -1,0 +1,106 @@
+"""Agreeing on the inputs' mean and deviation. It is an exchange like any other, and is counted."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fedloom.engine.channels import Collect, Sum
+from fedloom.engine.method import Method, Phase, Stage, State
+from fedloom.engine.net import Net
+from fedloom.engine.node import Node
+from fedloom.engine.rounds import Engine, Progress
+from fedloom.engine.runtime import InProcess
+from fedloom.engine.sums import plus
+from fedloom.engine.topology import Topology
+from fedloom.engine.world import World
+
+
+class _Scaling(Method):
+    """Sums flow to a root along the topology's links, and the result flows back out."""
+
+    inward: dict[str, str]
+    outward: dict[str, list[str]]
+    levels_in: list[list[str]]
+    levels_out: list[list[str]]
+
+    moments = Sum()
+    scaling = Collect()
+
+    def finish(self, net: Net) -> list[Phase]:
+        gather = [Phase(self.gather, level) for level in reversed(self.levels_in)]
+        return gather + [Phase(self.spread, level) for level in self.levels_out]
+
+    def gather(self, node: Node) -> None:
+        shape = node.model.shape
+        sums = torch.zeros(3, shape[0], dtype=torch.float64)
+        for batch in node.data.batches(max(1, (1 << 20) // torch.Size(shape).numel())):
+            x = batch.x.double().transpose(0, 1).flatten(1)
+            known = ~x.isnan()
+            x = x.nan_to_num()
+            sums += torch.stack([known.sum(1), x.sum(1), x.square().sum(1)])
+        if below := node.total(self.moments):
+            sums = plus(sums, below.sum)
+        if node.name in self.inward:
+            node.send(self.moments, self.inward[node.name], sums)
+        else:
+            node.state.update(_from_sums(sums))
+
+    def spread(self, node: Node) -> None:
+        scaling = node.receive(self.scaling) or node.state
+        node.send(self.scaling, self.outward.get(node.name, ()), scaling)
+
+
+def _from_sums(sums: torch.Tensor) -> State:
+    count = sums[0].clamp(min=1)
+    mean = sums[1] / count
+    std = (sums[2] / count - mean.square()).clamp(min=0).sqrt()
+    # A constant feature keeps its scale. Below this share of its mean, the deviation is rounding.
+    return {"mean": mean, "std": std.where(std > 1e-7 * mean.abs(), 1.0)}
+
+
+def with_scaling(world: World, progress: Progress, record: Callable[[str], None]) -> World:
+    """The world with its inputs standardised. The exchange is charged to ``progress``."""
+    topology = world.topology
+    if not topology.children and not topology.neighbours:
+        # Clients with no links still agree on the scaling, over a ring that carries nothing else.
+        names = topology.clients
+        ring = {a: (b,) for a, b in zip(names, names[1:] + names[:1], strict=True) if a != b}
+        topology = Topology(names, neighbours=ring)
+    root = topology.server or topology.clients[0]
+    forward: dict[str, Any] = topology.children or topology.neighbours  # type: ignore[assignment]
+    backward: dict[str, Any] = dict(topology.children)
+    for sender, receivers in topology.neighbours.items():
+        for receiver in receivers:
+            backward.setdefault(receiver, []).append(sender)
+    (inward, levels_in), (sources, levels_out) = _tree(root, backward), _tree(root, forward)
+    outward: dict[str, list[str]] = {}
+    for name, source in sources.items():
+        outward.setdefault(source, []).append(name)
+    method = _Scaling(inward=inward, outward=outward, levels_in=levels_in, levels_out=levels_out)
+    setup = replace(
+        world, method=method, stages=(Stage("scaling", 1, method),), topology=topology, parts=()
+    )
+    exchange = Progress(ledger=progress.ledger)
+    Engine(setup, InProcess(setup), exchange, record).finish()
+    agreed = exchange.states[root].open()["method"]
+    return scaled(world, agreed["mean"].tolist(), agreed["std"].tolist())
+
+
+def scaled(world: World, mean: list[float], std: list[float]) -> World:
+    dataset = world.dataset.scaled(tuple(mean), tuple(std))
+    return replace(world, dataset=dataset, shared_influence=frozenset(world.clients.names))
+
+
+def _tree(root: str, links: dict[str, Any]) -> tuple[dict[str, str], list[list[str]]]:
+    """A breadth-first tree: each node's predecessor, and the nodes by depth."""
+    before: dict[str, str] = {}
+    levels = [[root]]
+    while levels[-1]:
+        reached = {
+            b: a for a in levels[-1] for b in links.get(a, ()) if b != root and b not in before
+        }
+        before |= reached
+        levels.append(list(reached))
+    return before, levels[:-1]

@@ -1,0 +1,178 @@
+"""Running one phase's steps for some of its nodes, all in one process."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fedloom.engine.channels import Message, Sum
+from fedloom.engine.codec import decode, encode, encoded_size, settled
+from fedloom.engine.node import Inbox, Node
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.sums import FixedSum, Span, plus, times
+from fedloom.engine.topology import Names
+from fedloom.engine.world import Clock, World
+from fedloom.keys import seeded
+from fedloom.settings import parse
+from fedloom.training.order import Order
+from fedloom.training.requests import Trained, TrainSettings
+from fedloom.training.trainer import stacks_of
+
+
+class Turn(NamedTuple):
+    position: int
+    """The node's place in its phase, and so in the tree of sums."""
+    name: str
+    state: Parcel | None
+    inbox: Inbox
+
+
+class Sent(NamedTuple):
+    channel: str
+    receivers: Names
+    size: int
+    parcel: Parcel | None
+    """``None`` if the message went into a sum, or was left out."""
+
+
+@dataclass
+class Outcome:
+    position: int
+    name: str
+    read: set[str]
+    logged: dict[str, float]
+    state: Parcel | None = None
+    """``None`` if the node keeps the state that it had."""
+    sent: list[Sent] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    finite: bool = True
+
+
+class Outcomes(NamedTuple):
+    outcomes: list[Outcome]
+    sums: list[tuple[Span, Parcel]]
+    """Pieces of the tree. Each holds (sum, weight, count) by receiver and channel."""
+    trainers: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A job for a worker."""
+
+    clock: Clock
+    method: int
+    """A position in `World.methods`."""
+    step: str
+    repeat: int
+    """How often this step has already run in the round."""
+    arguments: dict[str, Any]
+    phase_size: int
+    turns: list[Turn]
+
+    def __call__(self, world: World) -> Outcomes:
+        sums, outcomes = FixedSum(self.phase_size), []
+        step = getattr(world.methods[self.method], self.step)
+        sizes = world.clients.train
+        turns = sorted(self.turns, key=lambda turn: -len(sizes.get(turn.name, ())))
+        with seeded(world.key("steps")):
+            for group in stacks_of(turns, world.trainer.width(world.train) if turns[1:] else 1):
+                runs = [_Run(world, self, turn, step) for turn in group]
+                waiting = [run for run in runs if run.resume(None)]
+                while waiting:
+                    answers = world.trainer.serve([run.order for run in waiting])
+                    waiting = [
+                        run for run, a in zip(waiting, answers, strict=True) if run.resume(a)
+                    ]
+                for run in runs:
+                    position = run.outcome.position
+                    sums.add((position, position + 1), run.close())
+                    outcomes.append(run.outcome)
+        pieces = [(span, Parcel(piece)) for span, piece in sums.pieces.items()]
+        return Outcomes(outcomes, pieces, dict(world.trainer.used))
+
+
+class _Run:
+    """One node's step, which pauses at each request."""
+
+    order: Order[Any]
+
+    def __init__(self, world: World, job: Steps, turn: Turn, step: Any) -> None:
+        self._world, self._requests = world, 0
+        self._node = node = Node(world, turn.name, job.clock, turn.state, turn.inbox)
+        self._key = node.key("step", job.step, job.repeat)
+        self._body = self._start(step, job.arguments)
+        self.outcome = Outcome(turn.position, turn.name, node._read, node._logged)
+
+    def _start(self, step: Any, arguments: dict[str, Any]) -> Generator[Any, Any, None]:
+        yield from step(self._node, **arguments) or ()
+
+    def resume(self, answer: Any) -> bool:
+        """Run up to the next request. False if the step has ended."""
+        if isinstance(answer, Trained) and answer.steps:
+            self.outcome.losses.append(answer.loss)
+        key = self._key(self._requests)
+        self._requests += 1
+        # Steps interleave, so one that uses PyTorch's global generator needs it keyed each time.
+        torch.default_generator.manual_seed(key.seed)
+        try:
+            request = self._body.send(answer)
+        except StopIteration:
+            return False
+        train = self._node.train
+        if overrides := getattr(request, "train", None):
+            train = parse(TrainSettings, train.model_dump() | dict(overrides), "train")
+        self.order = Order(request, train, key)
+        return True
+
+    def close(self) -> dict[str, Any]:
+        """Count and check the mail and the state. Returns the node's leaf of the tree of sums.
+
+        If anything is not finite, the node keeps its old state, and its mail is left out.
+        """
+        node, outcome = self._node, self.outcome
+        posted = []
+        for original, receivers in node._outbox:
+            if receivers and (message := self._transformed(original)):
+                posted.append((message.channel, receivers, *self._encoded(message)))
+        if "state" in vars(node):
+            node._stored["method"] = node.state
+        if "_stored" in vars(node):
+            state, finite = settled(node._stored)
+            outcome.finite &= finite
+            if outcome.finite:
+                outcome.state = Parcel(data=encode(state)) if self._world.strict else Parcel(state)
+        outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
+        leaf: dict[str, Any] = {}
+        for channel, receivers, size, (payload, weight) in posted:
+            rule, parcel = self._world.rule(channel), None
+            if outcome.finite and isinstance(channel, Sum) and not (rule and rule.collects):
+                term = {channel.name: (times(payload, weight), weight, 1)}
+                leaf = plus(leaf, dict.fromkeys(receivers, term))
+            elif outcome.finite:
+                parcel = Parcel((payload, weight))
+            outcome.sent.append(Sent(channel.name, receivers, size, parcel))
+        return leaf
+
+    def _transformed(self, message: Message) -> Message | None:
+        node, channel = self._node, message.channel
+        for part in self._world.transforms(channel) if node.role == "client" else ():
+            states, name = node._stored["parts"], f"{type(part).__name__} {channel.name}"
+            changed = part.apply(node, message, states.setdefault(name, {}))
+            if changed is None:
+                return None
+            message = changed
+        return message
+
+    def _encoded(self, message: Message) -> tuple[int, Any]:
+        """The size on the wire, and what arrives."""
+        letter = message.payload, message.weight
+        if self._world.strict:
+            data = encode(letter)
+            size, letter = len(data), decode(data)
+        else:
+            size = encoded_size(letter)
+        arrives, finite = settled(letter)
+        self.outcome.finite &= finite
+        return size, arrives

@@ -1,0 +1,95 @@
+"""All that is fixed for the length of a run, and the same in every worker."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.samples import Samples
+from fedloom.engine.channels import Channel
+from fedloom.engine.method import Method, Stage, channels_of, family
+from fedloom.engine.parts import Part, Rule, Transform
+from fedloom.engine.topology import Topology
+from fedloom.errors import InputError
+from fedloom.keys import Key
+from fedloom.models.model import Model
+from fedloom.partitions.clients import Clients
+from fedloom.training.requests import TrainSettings
+from fedloom.training.trainer import Trainer
+
+
+class Clock(NamedTuple):
+    stage: str
+    round: int
+    """Within the stage, from 1."""
+    overall: int
+    """Over all stages, from 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    method: Method
+    stages: tuple[Stage, ...]
+    model: Model
+    dataset: Dataset
+    clients: Clients
+    topology: Topology
+    train: TrainSettings
+    key: Key
+    secret: Key
+    """For privacy noise and private sampling. It is never sent, reported or exported."""
+    cohort_size: int | None = None
+    parts: tuple[Part, ...] = ()
+    """In the order in which they act."""
+    shared_influence: frozenset[str] = frozenset()
+    """The clients whose data has reached every node through the scaling of the inputs."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    strict: bool = False
+    """Send all mail and state through the codec, and give each node a copy of its own data."""
+
+    def __post_init__(self) -> None:
+        name = type(self.method).__name__
+        if self.dataset.task.name not in self.method.tasks:
+            raise InputError(f"method.name: {name} cannot learn a {self.dataset.task.name} task")
+        for part in self.parts:
+            if not any(map(part.accepts, channels_of(self.methods))):
+                raise InputError(
+                    f"{part.section}: this acts on messages of the form "
+                    f"{' or '.join(part.forms)}, and {name} sends none that it can act on"
+                )
+
+    @cached_property
+    def methods(self) -> list[Method]:
+        return family(self.method, self.stages)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        return Trainer(self.model, self.dataset.task, self.device)
+
+    def clock(self, overall: int) -> tuple[Clock, Method]:
+        """Where a round falls, and whose round it is."""
+        within = overall
+        for stage in self.stages[:-1]:
+            if within <= stage.rounds:
+                break
+            within -= stage.rounds
+        else:
+            stage = self.stages[-1]
+        return Clock(stage.name, within, overall), stage.method
+
+    def transforms(self, channel: Channel) -> list[Transform]:
+        return [p for p in self.parts if isinstance(p, Transform) and p.accepts(channel)]
+
+    def rule(self, channel: Channel) -> Rule | None:
+        return next((p for p in self.parts if isinstance(p, Rule) and p.accepts(channel)), None)
+
+    def samples(self, shares: dict[str, Rows], name: str) -> Samples:
+        """A node's share of the training split. A server with no children holds the pool."""
+        rows = shares.get(name, np.empty(0, np.int64))
+        if shares and name == self.topology.server and not self.topology.children[name]:
+            rows = np.unique(np.concatenate(list(shares.values())))
+        samples = Samples(self.dataset.train, rows, self.dataset.schema)
+        return samples.isolated() if self.strict else samples

@@ -1,0 +1,41 @@
+"""What an experiment file can name, with the settings of each."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fedloom.data.sources import CATALOGUE
+from fedloom.methods import METHODS
+from fedloom.models.catalogue import MODELS
+from fedloom.partitions.kinds import KINDS
+from fedloom.partitions.settings import PartitionSettings
+from fedloom.settings import Settings
+
+
+@dataclass(frozen=True)
+class Entry:
+    description: str
+    settings: dict[str, tuple[Any, str]]
+    """By key, the default and the meaning."""
+
+
+def catalogue() -> dict[str, dict[str, Entry]]:
+    """The methods, models, partitions and data sets, by name."""
+    return {
+        "methods": {name: _entry(kind, kind, kind.model_fields) for name, kind in METHODS.items()},
+        "models": {name: _entry(kind, kind, kind.model_fields) for name, kind in MODELS.items()},
+        "partitions": {
+            n: _entry(kind.deal, PartitionSettings, kind.keys) for n, kind in KINDS.items()
+        },
+        "data sets": {name: Entry(description, {}) for name, description in CATALOGUE.items()},
+    }
+
+
+def _entry(documented: object, table: type[Settings], keys: Iterable[str]) -> Entry:
+    table.model_rebuild()
+    fields = {key: table.model_fields[key] for key in keys}
+    return Entry(
+        " ".join((inspect.getdoc(documented) or "").split("\n\n")[0].split()),
+        {key: (field.default, field.description or "") for key, field in fields.items()},
+    )

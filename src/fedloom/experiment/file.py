@@ -1,0 +1,80 @@
+"""Reading an experiment from a file or a table, with overrides."""
+
+import copy
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom import usercode
+from fedloom.data.sources import in_catalogue
+from fedloom.errors import InputError
+from fedloom.experiment.settings import Experiment
+from fedloom.settings import parse
+
+ExperimentLike = Experiment | Mapping[str, Any] | Path | str
+MAX_FILE_BYTES = 16 << 20
+
+
+def read_experiment(
+    source: ExperimentLike, overrides: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Paths in a file are relative to it. All others are relative to the working directory."""
+    if isinstance(source, Experiment):
+        table = source.table(defaults=False)
+    elif isinstance(source, Mapping):
+        table = copy.deepcopy(dict(source))
+    else:
+        table = _read_toml(Path(source))
+        _anchor_paths(table, Path(source).parent)
+    for key, value in (overrides or {}).items():
+        assign(table, key, value)
+    _anchor_paths(table, Path())
+    return parse(Experiment, table)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """``key=value``, where the value is TOML, or else a plain string."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set takes key=value, as in --set train.lr=0.01, not '{text}'")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value
+
+
+def assign(table: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise InputError(f"{key}: '{section}' is a value, and has no keys under it")
+    table[last] = copy.deepcopy(value)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(
+                f"{path} is over {MAX_FILE_BYTES >> 20} MiB: is it an experiment file?"
+            )
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"The experiment file {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        number = str(error).rpartition("(at line ")[2].partition(",")[0]
+        line = f"\n    {text.split(chr(10))[int(number) - 1][:200]}" if number.isdigit() else ""
+        raise InputError(f"{path} is not valid TOML: {error}{line}") from None
+
+
+def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
+    for section, key in (("data", "source"), ("model", "name"), ("method", "name")):
+        values = table.get(section)
+        if isinstance(values, dict) and isinstance(values.get(key), str | Path):
+            text = str(values[key])
+            if usercode.names_a_file(text) if key == "name" else not in_catalogue(text):
+                values[key] = str((folder / Path(text).expanduser()).absolute())

@@ -1,0 +1,37 @@
+"""Whether a folder's run is the one that is being asked for."""
+
+from pathlib import PurePath
+from typing import Any
+
+from fedloom import usercode
+from fedloom.experiment.settings import flattened
+
+_FREE = ("rounds", "data.source", "evaluate.every")
+"""Settings that may change when a run goes on. The data is compared by its content."""
+_CONTENT = {
+    "data": "the data",
+    "model": "the model's code or weights",
+    "method": "the method's code",
+}
+
+
+def differences(
+    old: dict[str, Any], old_digests: dict[str, str], new: dict[str, Any], digests: dict[str, str]
+) -> list[str]:
+    before, after = _comparable(old), _comparable(new)
+    found = [
+        f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
+        for key in before | after
+        if key not in _FREE and before.get(key) != after.get(key)
+    ]
+    changed = [what for key, what in _CONTENT.items() if old_digests.get(key) != digests.get(key)]
+    # Another seed or limit draws other data, which is then no news.
+    return found or [f"{what} changed" for what in changed]
+
+
+def _comparable(table: dict[str, Any]) -> dict[str, Any]:
+    flat = flattened(table)
+    for key in ("model.name", "method.name"):
+        if usercode.names_a_file(flat[key]):
+            flat[key] = PurePath(flat[key]).name
+    return flat

@@ -1,0 +1,95 @@
+"""What a finished run leaves, and reading it back."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from fedloom.data.tasks import Metrics
+from fedloom.engine.evaluation import Scores
+from fedloom.engine.predictors import fingerprint, owners
+from fedloom.engine.rounds import Engine
+from fedloom.experiment.checkpoints import Notebook
+from fedloom.files import write_atomically, write_json
+
+_EACH_ROUND = "accuracy", "local_accuracy", "worst_class_accuracy", "auc", "loss"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, as its folder has it."""
+
+    path: Path
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of ``summary.json``."""
+        return dict(json.loads((self.path / "summary.json").read_bytes()))
+
+    @cached_property
+    def details(self) -> dict[str, Any]:
+        """The confusion matrix, and figures for each client and node."""
+        return dict(json.loads((self.path / "details.json").read_bytes()))
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of ``metrics.jsonl``."""
+        return [
+            json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()
+        ]
+
+
+def headline(scores: dict[str, Scores], keys: tuple[str, ...] | None = _EACH_ROUND) -> Metrics:
+    """The test figures under their own names, and the validation figures under a prefix."""
+    return {
+        (key if held == "test" else f"{held}_{key}"): value
+        for held, each in scores.items()
+        for key, value in each.metrics.items()
+        if value is not None and (keys is None or key in keys)
+        if not isinstance(value, float) or abs(value) < float("inf")
+    }
+
+
+def write_results(
+    path: Path, engine: Engine, scores: dict[str, Scores], notebook: Notebook, notes: list[str]
+) -> None:
+    world, progress, test = engine.world, engine.progress, scores["test"]
+    if not world.method.personal:
+        tensors = owners(world, progress, ())[0].predictor(world).state_dict()
+        own = {k: t.clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
+        write_atomically(path / "model.safetensors", safetensors.torch.save(own))
+    details = {
+        "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
+        "clients": world.clients.names,
+        "class_counts": world.clients.class_counts(world.dataset).tolist(),
+        "client_accuracy": test.local,
+        "confusion": test.confusion.tolist(),
+        "bytes_by_tier": engine.ledger.by_tier(),
+        "bytes_by_node": engine.ledger.by_node(),
+    }
+    write_atomically(path / "details.json", json.dumps(details))
+    summary = {
+        "rounds": progress.rounds,
+        **headline(scores, None),
+        "local_accuracy_source": test.local_source,
+        "classes": world.dataset.classes,
+        "personal": world.method.personal,
+        "bytes": engine.ledger.totals(),
+        "evaluation_bytes": notebook.evaluation_bytes,
+        "fingerprint": fingerprint(world, engine.runtime, progress),
+        "trainer": " and ".join(sorted(progress.trainers)) or "none",
+        "device": world.device.type,
+        "seconds": notebook.seconds,
+        "parameters": sum(world.model.initial[name].numel() for name in world.model.parameters),
+        "clients": len(world.clients.names),
+        "empty_clients": len(world.clients.empty),
+        "left_out": notebook.left_out,
+        "scaling": "computed from all clients" if world.shared_influence else "fixed",
+        "notes": notes,
+    }
+    # It is written last, because it marks the run as finished.
+    write_json(path / "summary.json", summary)

@@ -1,0 +1,70 @@
+"""An experiment: every setting of a run."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PositiveInt
+
+from fedloom import usercode
+from fedloom.data.sources import DataSettings
+from fedloom.engine.evaluation import EvaluateSettings
+from fedloom.engine.method import Method
+from fedloom.engine.topology import TopologySettings
+from fedloom.errors import InputError
+from fedloom.methods import METHODS
+from fedloom.models.catalogue import ModelSettings
+from fedloom.partitions.settings import PartitionSettings
+from fedloom.settings import Settings, look_up, parse
+from fedloom.training.requests import TrainSettings
+
+
+class MethodSettings(Settings):
+    """Further keys are the method's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "fedavg"
+    """A built-in method, or a class of your own, as in mine.py:MyMethod."""
+
+    def build(self) -> Method:
+        if usercode.names_a_file(self.name):
+            kind = usercode.load("method.name", self.name)
+            if not (isinstance(kind, type) and issubclass(kind, Method)):
+                raise InputError(f"method.name: {self.name} must be a subclass of fedloom.Method")
+        else:
+            kind = look_up("method.name", self.name, METHODS)
+        method: Method = parse(kind, self.model_extra or {}, "method")
+        return method
+
+
+class Experiment(Settings):
+    """The content of an experiment file. Its tables can be given as dicts."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Keys all randomness, apart from secret noise."""
+    rounds: PositiveInt = 20
+    """Of all stages together."""
+    clients_per_round: PositiveInt | None = None
+    """By default, all."""
+    data: DataSettings = Field(default_factory=DataSettings)
+    partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    method: MethodSettings = Field(default_factory=MethodSettings)
+    topology: TopologySettings = Field(default_factory=TopologySettings)
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+
+    def table(self, *, defaults: bool) -> dict[str, Any]:
+        """As plain data, with or without the keys that were left out."""
+        return self.model_dump(
+            mode="json", by_alias=True, exclude_none=True, exclude_unset=not defaults
+        )
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings by dotted key."""
+    flat = {}
+    for key, value in table.items():
+        nested = isinstance(value, Mapping) and value
+        flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat

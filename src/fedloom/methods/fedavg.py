@@ -1,0 +1,33 @@
+"""McMahan et al. (2017), Communication-Efficient Learning of Deep Networks from Decentralized Data."""
+
+from fedloom.engine.contract import Collect, Fit, Method, Net, Node, Phase, State, Step, Sum
+
+
+class FedAvg(Method):
+    """Clients train the server's model, and it moves by the sample-weighted mean of their changes."""
+
+    model = Collect("weights")
+    update = Sum("update")
+
+    def server_state(self, server: Node) -> State:
+        return {"weights": server.model.initial}
+
+    def round(self, net: Net) -> list[Phase]:
+        cohort = net.cohort()
+        return [
+            Phase(self.broadcast, net.server, to=cohort),
+            Phase(self.train, cohort),
+            Phase(self.aggregate, net.server),
+        ]
+
+    def broadcast(self, server: Node, to: list[str]) -> None:
+        server.send(self.model, to, server.state["weights"])
+
+    def train(self, client: Node) -> Step:
+        start = client.receive(self.model)
+        trained = yield Fit(start, client.data)
+        client.send(self.update, client.parent, trained.weights - start, weight=len(client.data))
+
+    def aggregate(self, server: Node) -> None:
+        if updates := server.total(self.update):
+            server.state["weights"] += updates.mean

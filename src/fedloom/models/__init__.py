@@ -1,0 +1,1 @@
+"""The built-in networks, and what the engine needs to know about any network."""

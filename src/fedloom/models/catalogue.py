@@ -1,0 +1,125 @@
+"""The ``[model]`` table, and the networks that it can name."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
+
+from pydantic import ConfigDict, Field
+from torch import nn
+
+from fedloom import usercode
+from fedloom.errors import InputError
+from fedloom.models import small
+from fedloom.models.resnet import Stem, resnet
+from fedloom.settings import Settings, look_up, parse
+
+Shape = tuple[int, ...]
+Channels = Annotated[int, Field(gt=0, le=1024)]
+Units = Annotated[int, Field(gt=0, le=65536)]
+
+
+class Architecture(Settings):
+    axes: ClassVar[int | None] = 3
+    """The number of axes that a sample must have."""
+
+    @abstractmethod
+    def build(self, shape: Shape, outputs: int) -> nn.Module: ...
+
+
+class Mlp(Architecture):
+    """Dense layers with ReLU, for samples of any shape."""
+
+    axes = None
+    hidden: tuple[Units, ...] = (200, 200)
+    """The sizes of the hidden layers."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.mlp(shape, outputs, self.hidden)
+
+
+class LeNet5(Architecture):
+    """5 x 5 convolutions of 6 and 16 channels, then dense layers of 120 and 84."""
+
+    padding: Annotated[int, Field(ge=0, le=4)] = 2
+    """The padding of the first convolution."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.lenet5(shape, outputs, self.padding)
+
+
+class Cnn(Architecture):
+    """The FedAvg paper's network: two 5 x 5 convolutions and one hidden dense layer."""
+
+    width: Channels = 32
+    """The channels of the first convolution. The second has twice as many."""
+    hidden: Units = 512
+    """The size of the dense layer."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.cnn(shape, outputs, self.width, self.hidden)
+
+
+class ResNet18(Architecture):
+    """ResNet-18, with BatchNorm."""
+
+    width: Channels = 64
+    """The channels of the first layer."""
+    stem: Stem = "small"
+    """small is a 3 x 3 convolution; imagenet is 7 x 7 with a stride and pooling."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return resnet(shape[0], outputs, self.width, self.stem)
+
+
+MODELS: dict[str, type[Architecture]] = {
+    "mlp": Mlp,
+    "lenet5": LeNet5,
+    "cnn": Cnn,
+    "resnet18": ResNet18,
+}
+
+
+class ModelSettings(Settings):
+    """Further keys go to the network."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "mlp"
+    """A built-in network, or a class of your own, as in nets.py:MyNet."""
+    head: str | None = None
+    """The layer that is the head. By default, the last linear one."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def architecture(self) -> Architecture:
+        return parse(look_up("model.name", self.name, MODELS), self.options, "model")
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        if usercode.names_a_file(self.name):
+            return self._build_users(shape, outputs)
+        architecture = self.architecture()
+        if architecture.axes not in (None, len(shape)):
+            raise InputError(
+                f"model.name: {self.name} takes samples with {architecture.axes} axes, channels "
+                f"first, but the data's have shape {shape}. mlp takes any shape."
+            )
+        if architecture.axes and min(shape[1:]) < 8:
+            raise InputError(
+                f"model.name: {self.name} needs sides of 8 or more, but the data's samples have "
+                f"shape {shape}. mlp takes any shape."
+            )
+        return architecture.build(shape, outputs)
+
+    def _build_users(self, shape: Shape, outputs: int) -> nn.Module:
+        factory = usercode.load("model.name", self.name)
+        try:
+            module = factory(input_shape=shape, outputs=outputs, **self.options)
+        except Exception as error:
+            raise InputError(
+                f"model.name: {self.name} is called with input_shape={shape}, outputs={outputs} "
+                f"and the other keys of [model], and failed: {type(error).__name__}: {error}"
+            ) from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model.name: {self.name} must give a torch.nn.Module")
+        return module

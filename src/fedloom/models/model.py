@@ -1,0 +1,108 @@
+"""A network as methods see it: starting weights, and which names are what."""
+
+import copy
+import random
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedloom.errors import InputError
+from fedloom.keys import Key, seeded
+from fedloom.settings import suggest
+from fedloom.weights import Weights
+
+
+class Model:
+    """The run's network.
+
+    Its weights are its parameters and its floating-point buffers. Integer buffers, such as
+    BatchNorm's counters, are no part of them: they never travel and are never averaged.
+    """
+
+    def __init__(
+        self, module: nn.Module, shape: tuple[int, ...], outputs: int, head: str | None = None
+    ) -> None:
+        self.shape, self.outputs = shape, outputs
+        self._template = copy.deepcopy(module).cpu().float().eval()
+        self.head_layer = self._check_fit(head)
+        named = dict(self._template.named_parameters())
+        saved = self._template.state_dict()
+        buffers = {
+            name: buffer
+            for name, buffer in self._template.named_buffers()
+            if buffer.is_floating_point() and name in saved
+        }
+        self.initial = Weights(named | buffers).map(lambda t: t.detach().contiguous().clone())
+        """The starting weights, the same on every node."""
+        self.parameters = tuple(name for name, tensor in named.items() if tensor.requires_grad)
+        """The names that training moves by gradients."""
+        self.buffers = tuple(buffers)
+        """The names of running statistics."""
+        self.head = self.names_under(self.head_layer) if self.head_layer is not None else ()
+        self.body = tuple(name for name in self.initial if name not in self.head)
+        self.batch_norms = tuple(
+            name for name, layer in self._template.named_modules() if isinstance(layer, _BatchNorm)
+        )
+        """The paths of the BatchNorm layers."""
+
+    def names_under(self, *layers: str) -> tuple[str, ...]:
+        """The names of the weights of these layers."""
+        prefixes = tuple(f"{layer}." if layer else "" for layer in layers)
+        return tuple(name for name in self.initial if name.startswith(prefixes))
+
+    def build(self, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """A new module in evaluation mode. Names that ``weights`` lacks keep their start."""
+        module = copy.deepcopy(self._template)
+        tensors = module.state_dict()
+        for name, tensor in (weights or {}).items():
+            tensors[name].copy_(tensor)
+        return module
+
+    def probe(self, samples: int) -> Tensor:
+        """Random inputs of the right shape."""
+        return torch.randn(samples, *self.shape, generator=Key()("probe").torch())
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether a training pass uses a global random generator, as dropout does."""
+        with seeded(Key()), torch.no_grad():
+            before = generator_states()
+            self.build().train()(self.probe(2))
+            return generator_states() != before
+
+    def _check_fit(self, head: str | None) -> str | None:
+        """Run the network once, which also gives lazy layers their shapes, and find its head."""
+        layers = dict(self._template.named_modules())
+        if head is not None and head not in layers:
+            raise InputError(f"model.head: there is no layer '{head}'. {suggest(head, layers)}")
+        called: list[str] = []
+        hooks = [
+            layer.register_forward_hook(lambda *_, name=name: called.append(name))
+            for name, layer in layers.items()
+            if isinstance(layer, nn.Linear)
+        ]
+        wanted = (
+            f"model: it must turn inputs of shape {(2, *self.shape)} into {(2, self.outputs)}, "
+            "a logit for each class,"
+        )
+        try:
+            with torch.no_grad():
+                logits = self._template(self.probe(2))
+        except Exception as error:
+            raise InputError(f"{wanted} but it failed: {type(error).__name__}: {error}") from error
+        for hook in hooks:
+            hook.remove()
+        gave = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        if gave != (2, self.outputs):
+            raise InputError(f"{wanted} but it gave {gave}")
+        return head if head is not None else called[-1] if called else None
+
+
+def generator_states() -> tuple[object, ...]:
+    numpy = np.random.get_state(legacy=False)["state"]
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return torch_state, random.getstate(), numpy["key"].tobytes(), numpy["pos"]

@@ -1,0 +1,62 @@
+"""Residual networks (He et al., 2016), with the parameter names that published weights use."""
+
+from collections import OrderedDict
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Stem = Literal["small", "imagenet"]
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    if stride == 1 and inputs == outputs:
+        return nn.Identity()
+    return nn.Sequential(_convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.outputs = width
+        self.conv1, self.bn1 = _convolution(inputs, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _convolution(width, width, 3), nn.BatchNorm2d(width)
+        self.downsample = _shortcut(inputs, width, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = torch.relu(self.bn1(self.conv1(x)))
+        return torch.relu(self.bn2(self.conv2(inner)) + self.downsample(x))
+
+
+def resnet(
+    channels: int,
+    outputs: int,
+    width: int,
+    stem: Stem,
+    block: type[BasicBlock] = BasicBlock,
+    depths: tuple[int, ...] = (2, 2, 2, 2),
+) -> nn.Module:
+    small = stem == "small"
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv1=_convolution(channels, width, 3) if small else _convolution(channels, width, 7, 2),
+        bn1=nn.BatchNorm2d(width),
+        relu=nn.ReLU(),
+        maxpool=nn.Identity() if small else nn.MaxPool2d(3, 2, padding=1),
+    )
+    features = width
+    for group, depth in enumerate(depths):
+        blocks = []
+        for position in range(depth):
+            blocks.append(block(features, width << group, 2 if group and not position else 1))
+            features = blocks[-1].outputs
+        layers[f"layer{group + 1}"] = nn.Sequential(*blocks)
+    layers.update(
+        avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(features, outputs)
+    )
+    return nn.Sequential(layers)

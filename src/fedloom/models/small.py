@@ -1,0 +1,42 @@
+"""Small networks. Each adapts to the shape of the samples."""
+
+import math
+from collections import OrderedDict
+
+from torch import nn
+
+
+def mlp(shape: tuple[int, ...], outputs: int, hidden: tuple[int, ...]) -> nn.Module:
+    return _network({}, math.prod(shape), hidden, outputs)
+
+
+def lenet5(shape: tuple[int, ...], outputs: int, padding: int) -> nn.Module:
+    # The second convolution is padded only where an image is too small to survive without.
+    first = [(side + 2 * padding - 4) // 2 for side in shape[1:]]
+    second_padding = 0 if min(first) >= 6 else 2
+    second = [(side + 2 * second_padding - 4) // 2 for side in first]
+    layers = _stage(1, nn.Conv2d(shape[0], 6, 5, padding=padding), nn.MaxPool2d(2))
+    layers |= _stage(2, nn.Conv2d(6, 16, 5, padding=second_padding), nn.MaxPool2d(2))
+    return _network(layers, 16 * math.prod(second), (120, 84), outputs)
+
+
+def cnn(shape: tuple[int, ...], outputs: int, width: int, hidden: int) -> nn.Module:
+    layers = _stage(1, nn.Conv2d(shape[0], width, 5, padding=2), nn.MaxPool2d(2))
+    layers |= _stage(2, nn.Conv2d(width, 2 * width, 5, padding=2), nn.MaxPool2d(2))
+    return _network(layers, 2 * width * (shape[1] // 4) * (shape[2] // 4), (hidden,), outputs)
+
+
+def _stage(number: int, convolution: nn.Module, pool: nn.Module) -> dict[str, nn.Module]:
+    return {f"conv{number}": convolution, f"relu{number}": nn.ReLU(), f"pool{number}": pool}
+
+
+def _network(
+    front: dict[str, nn.Module], features: int, hidden: tuple[int, ...], outputs: int
+) -> nn.Module:
+    layers = OrderedDict(front, flatten=nn.Flatten())
+    for number, size in enumerate(hidden, 1):
+        layers[f"fc{number}"] = nn.Linear(features, size)
+        layers[f"fc{number}_relu"] = nn.ReLU()
+        features = size
+    layers["head"] = nn.Linear(features, outputs)
+    return nn.Sequential(layers)

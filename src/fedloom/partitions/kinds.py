@@ -1,0 +1,114 @@
+"""The ways to deal samples out. Each returns the rows of every client, and none retries."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedloom.data.dataset import Rows
+from fedloom.errors import InputError
+from fedloom.partitions.settings import PartitionSettings
+
+Rng = np.random.Generator
+
+
+def iid(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
+    """Equal shares, drawn uniformly."""
+    return np.array_split(rng.permutation(len(labels)), settings.clients)
+
+
+def dirichlet(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
+    """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
+    owners = np.empty(len(labels), np.int64)
+    for rows in _by_class(labels, rng):
+        shares = rng.dirichlet(np.full(settings.clients, settings.alpha))
+        owners[rows] = np.repeat(np.arange(settings.clients), rng.multinomial(len(rows), shares))
+    return _topped_up(rows_by_owner(owners, settings.clients, rng), settings)
+
+
+def classes(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
+    """Each client holds a few classes, and a class is shared equally among its holders."""
+    by_class = _by_class(labels, rng)
+    count, each = len(by_class), settings.classes_per_client
+    if each > count:
+        raise InputError(f"partition.classes_per_client: {each} is more than the {count} classes")
+    if each * settings.clients < count:
+        raise InputError(
+            f"partition.classes_per_client: {settings.clients} clients with {each} classes each "
+            f"cannot cover all {count} classes. Raise it, or partition.clients."
+        )
+    holders: list[list[int]] = [[] for _ in by_class]
+    load = np.zeros(count)
+    for client in range(settings.clients):
+        chosen = np.argsort(load + rng.random(count))[:each]
+        load[chosen] += 1
+        for c in chosen:
+            holders[c].append(client)
+    owners = np.empty(len(labels), np.int64)
+    for rows, clients in zip(by_class, holders, strict=True):
+        if len(rows) < len(clients):
+            raise InputError(
+                f"partition.clients: class {labels[rows[0]]} has {len(rows)} samples for its "
+                f"{len(clients)} holders. Lower it, or partition.classes_per_client."
+            )
+        owners[rows] = np.resize(clients, len(rows))
+    return rows_by_owner(owners, settings.clients, rng)
+
+
+def shards(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
+    """The samples are sorted by class and cut into equal shards, and each client draws a few."""
+    count = settings.clients * settings.shards_per_client
+    if count > len(labels):
+        raise InputError(
+            f"partition.shards_per_client: {len(labels)} samples cannot fill {count} shards. "
+            "Lower it, or partition.clients."
+        )
+    pieces = np.array_split(np.concatenate(_by_class(labels, rng)), count)
+    hands = rng.permutation(count).reshape(settings.clients, -1)
+    return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
+
+
+@dataclass(frozen=True)
+class Kind:
+    deal: Callable[[Rows, PartitionSettings, Rng], list[Rows]]
+    keys: tuple[str, ...] = ()
+    """The settings that only this kind reads."""
+
+
+KINDS = {
+    "iid": Kind(iid),
+    "dirichlet": Kind(dirichlet, ("alpha", "min_samples")),
+    "classes": Kind(classes, ("classes_per_client",)),
+    "shards": Kind(shards, ("shards_per_client",)),
+}
+
+
+def rows_by_owner(owners: Rows, count: int, rng: Rng) -> list[Rows]:
+    shuffled = rng.permutation(len(owners))
+    ordered = shuffled[np.argsort(owners[shuffled], kind="stable")]
+    return np.split(ordered, np.bincount(owners, minlength=count).cumsum()[:-1])
+
+
+def _by_class(labels: Rows, rng: Rng) -> list[Rows]:
+    return [rows for rows in rows_by_owner(labels, 0, rng) if len(rows)]
+
+
+def _topped_up(hands: list[Rows], settings: PartitionSettings) -> list[Rows]:
+    least, total = settings.min_samples, sum(map(len, hands))
+    if least * len(hands) > total:
+        raise InputError(
+            f"partition.min_samples: {total} samples cannot give {len(hands)} clients {least} "
+            "each. Lower it, or partition.clients."
+        )
+    donors = [(-len(rows), client) for client, rows in enumerate(hands) if len(rows) > least]
+    heapq.heapify(donors)
+    for client in range(len(hands)):
+        while (missing := least - len(hands[client])) > 0:
+            donor = heapq.heappop(donors)[1]
+            keep = max(least, len(hands[donor]) - missing)
+            hands[client] = np.concatenate([hands[client], hands[donor][keep:]])
+            hands[donor] = hands[donor][:keep]
+            if keep > least:
+                heapq.heappush(donors, (-keep, donor))
+    return hands

@@ -1,0 +1,1 @@
+"""What people read: progress in the terminal, figures and the HTML page."""

@@ -1,0 +1,36 @@
+"""Figures in words."""
+
+from typing import Any
+
+
+def percent(fraction: float | None) -> str:
+    return "n/a" if fraction is None else f"{100 * fraction:.1f}%"
+
+
+def size(count: float) -> str:
+    """Bytes, in powers of 1,000."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def printable(text: str) -> str:
+    """Users' names may hold a terminal's control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def outcome(summary: dict[str, Any]) -> str:
+    worst = summary["per_class_accuracy"].index(summary["worst_class_accuracy"])
+    return (
+        f"After {summary['rounds']} rounds: accuracy {percent(summary['accuracy'])}, "
+        f"local accuracy {percent(summary['local_accuracy'])}, "
+        f"worst class {percent(summary['worst_class_accuracy'])} ({summary['classes'][worst]}), "
+        f"{size(summary['bytes']['total'])} sent."
+    )

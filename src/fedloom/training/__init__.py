@@ -1,0 +1,1 @@
+"""Requests for training, and the two trainers that serve them."""

@@ -1,0 +1,84 @@
+"""What a loss sees: the model bound to one client's weights, and one batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedloom.keys import Key
+from fedloom.weights import Weights
+
+Distribution = Literal["uniform", "normal"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of the model in a loss."""
+
+    part: str = ""
+    training: bool = True
+    features: bool = False
+    replaced: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BoundModel:
+    """Call it on inputs to get logits. Its methods return variants of it."""
+
+    weights: Weights
+    """The tensors that are being trained, for a loss that reads them."""
+    _run: Callable[[Call, tuple[Tensor, ...]], Any]
+    _call: Call = field(default_factory=Call)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        return self._run(self._call, inputs)
+
+    def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the input of the head."""
+        logits, features = self._run(replace(self._call, features=True), (x,))
+        return logits, features
+
+    def part(self, path: str) -> "BoundModel":
+        """One submodule, such as ``"encoder"``."""
+        path = f"{self._call.part}.{path}" if self._call.part else path
+        return replace(self, _call=replace(self._call, part=path))
+
+    def using(self, weights: Mapping[str, Tensor]) -> "BoundModel":
+        """The model with these weights in place of its own: a teacher's, or computed ones."""
+        replaced = {**self._call.replaced, **weights}
+        return replace(self, _call=replace(self._call, replaced=replaced))
+
+    def eval(self) -> "BoundModel":
+        """The model with no dropout, and with BatchNorm's running statistics."""
+        return replace(self, _call=replace(self._call, training=False))
+
+
+@dataclass(frozen=True)
+class Batch:
+    x: Tensor
+    y: Tensor
+    _draw: Callable[[Distribution, Sequence[int]], Tensor]
+
+    def uniform(self, shape: Sequence[int]) -> Tensor:
+        """Keyed noise on [0, 1)."""
+        return self._draw("uniform", shape)
+
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        """Keyed standard normal noise."""
+        return self._draw("normal", shape)
+
+
+class Noise:
+    """One client's noise for one request. It is drawn on the CPU, so devices agree on it."""
+
+    def __init__(self, key: Key, device: torch.device) -> None:
+        self._key, self._device = key, device
+        self._generator: torch.Generator | None = None
+
+    def __call__(self, distribution: Distribution, shape: Sequence[int]) -> Tensor:
+        if self._generator is None:
+            self._generator = self._key("noise").torch()
+        draw = torch.rand if distribution == "uniform" else torch.randn
+        return draw(tuple(shape), generator=self._generator).to(self._device)

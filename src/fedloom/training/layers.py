@@ -1,0 +1,240 @@
+"""How ordinary layers run for a stack of clients at once.
+
+Every tensor here has the clients on its first axis. For convolutions, pooling and BatchNorm the
+clients are merged into the channels, last in memory, so a stack is one grouped convolution.
+
+A client's bits must not depend on its neighbours. So a layer has a rule only if it rounds alike
+at every position in a stack of two or more. Any other layer runs client by client.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedloom.training.bound import Distribution, Noise
+from fedloom.training.dropout import SHARED_AXES, dropout
+from fedloom.training.order import map_tensors, tensors_in, with_tensors
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass
+class Pass:
+    """What the layers of one step share."""
+
+    noises: Sequence[Noise]
+    taped: Mapping[int, str] = field(default_factory=dict)
+    """By ``id``, the dense weights whose gradients are never formed: see `Stack.step`."""
+    tape: list[tuple[str, Tensor, Tensor]] = field(default_factory=list)
+    """The name, input and output of each use of a taped weight."""
+
+    @property
+    def clients(self) -> int:
+        return len(self.noises)
+
+    def draw(self, distribution: Distribution, shape: Sequence[int]) -> Tensor:
+        # A lone client stands in its stack twice, and must draw once.
+        drawn = {noise: noise(distribution, shape) for noise in dict.fromkeys(self.noises)}
+        return torch.stack([drawn[noise] for noise in self.noises])
+
+
+def client_by_client(function: Callable[..., Any], stack: Pass, *args: Any, **kwargs: Any) -> Any:
+    tree = (args, kwargs)
+    rows = [tensor.unbind() for tensor in tensors_in(tree)]
+    if not rows:
+        result = function(*args, **kwargs)
+        return map_tensors(lambda t: t.expand(stack.clients, *t.shape), result)
+    results = []
+    for tensors in zip(*rows, strict=True):
+        own = [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+        own_args, own_kwargs = with_tensors(tree, own)
+        results.append(function(*own_args, **own_kwargs))
+    return map_tensors(lambda *each: torch.stack(each), *results)
+
+
+def merged(x: Tensor) -> Tensor:
+    """(clients, batch, channels, ...) as (batch, clients * channels, ...)."""
+    x = x.transpose(0, 1).flatten(1, 2)
+    return x.contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
+
+
+def unmerged(x: Tensor, clients: int) -> Tensor:
+    return x.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    x = input if input.ndim == 3 else input.reshape(stack.clients, -1, input.shape[-1])
+    if x.stride(2) != 1 or x.stride(1) != x.shape[2]:
+        x = x.contiguous()
+    name = stack.taped.get(id(weight)) if torch.is_grad_enabled() else None
+    matrix = (weight if name is None else weight.detach()).mT
+    y = torch.bmm(x, matrix) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, matrix)
+    if y.requires_grad:
+        # The bias's gradient is a sum, whose order follows the layout of this gradient.
+        y.register_hook(_contiguous)
+    if name is not None:
+        stack.tape.append((name, x.detach(), y.requires_grad_()))
+    return y if input.ndim == 3 else y.view(*input.shape[:-1], -1)
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
+
+
+def convolution(
+    function: Callable[..., Tensor],
+    stack: Pass,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    if input.ndim != weight.ndim:
+        arguments = input, weight, bias, stride, padding, dilation, groups
+        return client_by_client(function, stack, *arguments)  # type: ignore[no-any-return]
+    if function is F.conv1d:
+        stride, dilation = (1, *_one(stride)), (1, *_one(dilation))
+        padding = padding if isinstance(padding, str) else (0, *_one(padding))
+        arguments = input.unsqueeze(3), weight.unsqueeze(3), bias, stride, padding, dilation, groups
+        return convolution(F.conv2d, stack, *arguments).squeeze(3)
+    kernels = weight.flatten(0, 1).contiguous(memory_format=_CHANNELS_LAST[weight.ndim - 1])
+    biases = None if bias is None else bias.flatten()
+    y = function(merged(input), kernels, biases, stride, padding, dilation, groups * stack.clients)
+    return unmerged(y, stack.clients)
+
+
+def _one(value: int | Sequence[int]) -> tuple[int, ...]:
+    return (value,) if isinstance(value, int) else tuple(value)
+
+
+def pooling(function: Callable[..., Any], axes: int, stack: Pass, *args: Any, **kwargs: Any) -> Any:
+    if not args or args[0].ndim != axes + 3 or kwargs.get("return_indices"):
+        return client_by_client(function, stack, *args, **kwargs)
+    return unmerged(function(merged(args[0]), *args[1:], **kwargs), stack.clients)
+
+
+def batch_norm(layer: Any, stack: Pass, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+    names = "running_mean", "running_var", "weight", "bias"
+    mean, variance, weight, bias = (tensors[n].view(-1) if n in tensors else None for n in names)
+    training = mean is None or (layer.training and x.shape[1] > 1)
+    y = F.batch_norm(merged(x), mean, variance, weight, bias, training, layer.momentum, layer.eps)
+    return unmerged(y, stack.clients)
+
+
+def elementwise(function: Callable[..., Any], stack: Pass, *args: Any, **kwargs: Any) -> Any:
+    if len({tensor.shape for tensor in tensors_in((args, kwargs))}) != 1:
+        # The gradient of a broadcast is a sum, whose order would follow the stack's layout.
+        return client_by_client(function, stack, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def relu(stack: Pass, input: Tensor, inplace: bool = False) -> Tensor:
+    return input.relu()
+
+
+def keyed_dropout(
+    shared: int,
+    stack: Pass,
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+) -> Tensor:
+    return dropout(stack.draw, shared, input.shape[1:], input, p, training)
+
+
+def flatten(stack: Pass, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    return input.flatten(_axis(start_dim), _axis(end_dim))
+
+
+def reshape(stack: Pass, input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+    sizes = shape or (sizes[0] if isinstance(sizes[0], Sequence) else sizes)
+    return input.reshape(stack.clients, *sizes)
+
+
+def concatenate(stack: Pass, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(list(tensors), _axis(dim))
+
+
+def size(stack: Pass, input: Tensor, dim: int | None = None) -> Any:
+    return input.shape[1:] if dim is None else input.shape[_axis(dim)]
+
+
+def attribute(stack: Pass, value: Any, name: str) -> Any:
+    if isinstance(value, Tensor) and name == "shape":
+        return value.shape[1:]
+    return client_by_client(getattr, stack, value, name)
+
+
+def item(stack: Pass, value: Any, index: Any) -> Any:
+    if isinstance(value, Tensor):
+        return client_by_client(operator.getitem, stack, value, index)
+    return value[index]
+
+
+def _axis(axis: int) -> int:
+    return axis + 1 if axis >= 0 else axis
+
+
+Rule = Callable[..., Any]
+_EXACT = [operator.add, operator.sub, operator.mul, operator.truediv, operator.neg]
+_EXACT += [torch.add, torch.mul, torch.exp, torch.abs]
+_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.avg_pool2d: 2, F.adaptive_max_pool2d: 2}
+
+FUNCTIONS: dict[Any, Rule] = {
+    **{function: partial(elementwise, function) for function in _EXACT},
+    **{function: partial(pooling, function, axes) for function, axes in _POOLS.items()},
+    **{function: partial(convolution, function) for function in (F.conv1d, F.conv2d)},
+    **{function: partial(keyed_dropout, shared) for function, shared in SHARED_AXES.items()},
+    **dict.fromkeys([F.relu, torch.relu, "relu"], relu),
+    **dict.fromkeys([torch.flatten, "flatten"], flatten),
+    **dict.fromkeys([torch.reshape, "reshape", "view"], reshape),
+    F.linear: dense,
+    torch.cat: concatenate,
+    "size": size,
+    "contiguous": lambda stack, x: x,
+    getattr: attribute,
+    operator.getitem: item,
+}
+"""Rules for functions, and by name for tensors' methods."""
+
+_DROPOUTS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
+_POOL_LAYERS = {nn.MaxPool1d: 1, nn.MaxPool2d: 2, nn.AvgPool2d: 2, nn.AdaptiveMaxPool2d: 2}
+LayerRule = Callable[[Pass, Tensor, Mapping[str, Tensor]], Tensor]
+
+
+def layer_rule(layer: Any) -> LayerRule | None:
+    """The rule for a layer, as a function of the pass, the input and the layer's own tensors."""
+    kind = type(layer)
+    if layer._forward_hooks or layer._forward_pre_hooks or getattr(layer, "return_indices", False):
+        return None
+    if kind is nn.Linear:
+        return lambda stack, x, own: dense(stack, x, own["weight"], own.get("bias"))
+    if kind in (nn.Conv1d, nn.Conv2d) and layer.padding_mode == "zeros":
+        function = F.conv1d if kind is nn.Conv1d else F.conv2d
+        options = layer.stride, layer.padding, layer.dilation, layer.groups
+        return lambda stack, x, own: convolution(
+            function, stack, x, own["weight"], own.get("bias"), *options
+        )
+    if kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and layer.momentum is not None:
+        return partial(batch_norm, layer)
+    if kind in _POOL_LAYERS:
+        return lambda stack, x, _: pooling(layer.forward, _POOL_LAYERS[kind], stack, x)
+    if kind in _DROPOUTS:
+        return lambda stack, x, _: keyed_dropout(_DROPOUTS[kind], stack, x, layer.p, layer.training)
+    if kind is nn.ReLU:
+        return lambda stack, x, _: x.relu()
+    if kind is nn.Flatten:
+        return lambda stack, x, _: flatten(stack, x, layer.start_dim, layer.end_dim)
+    if kind is nn.Identity:
+        return lambda stack, x, _: x
+    return None

@@ -1,0 +1,191 @@
+"""Turns a module into a program that runs a stack of clients, by tracing its layers."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.func import functional_call
+
+from fedloom.keys import Key, seeded
+from fedloom.models.model import generator_states
+from fedloom.training.bound import Noise
+from fedloom.training.dropout import KeyedDropout
+from fedloom.training.layers import FUNCTIONS, Pass, client_by_client, layer_rule
+from fedloom.training.order import map_tensors, tensors_in
+
+Stacked = Mapping[str, Tensor]
+Operation = Callable[[Pass, Stacked, Any, Any], Any]
+
+
+class CannotLower(Exception):
+    """The message completes "The reference trainer is used, because ..."."""
+
+
+class Program:
+    """One part of a network, in one mode. It is checked against the module when it is made."""
+
+    def __init__(
+        self, network: nn.Module, part: str, training: bool, head: str | None, inputs: list[Tensor]
+    ) -> None:
+        self._network = network = copy.deepcopy(network).train(training)
+        named = [*network.named_parameters(), *network.named_buffers()]
+        self._names = {id(tensor): name for name, tensor in named}
+        self._head = None if head is None else network.get_submodule(head)
+        self._features: fx.Node | None = None
+        self.work = self.activations = 0
+        """Multiplications, and values written, for one sample."""
+        original = copy.deepcopy(network)
+        with seeded(Key()), torch.enable_grad():
+            before = generator_states()
+            self._lower(network.get_submodule(part), len(inputs))
+            self._check(original, part, inputs)
+            if generator_states() != before:
+                raise CannotLower("the model draws random numbers other than by dropout")
+
+    def __call__(
+        self, stack: Pass, weights: Stacked, inputs: tuple[Tensor, ...], features: bool = False
+    ) -> Any:
+        values = self._evaluate(stack, weights, inputs)
+        output = fx.node.map_arg(self._output, values.__getitem__)
+        if not features:
+            return output
+        if self._features is None:
+            raise CannotLower("the head is not a single layer")
+        return output, values[self._features]
+
+    def _evaluate(self, stack: Pass, weights: Stacked, inputs: Any) -> dict[fx.Node, Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for node, operation in self._operations:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = operation(stack, weights, args, kwargs)
+        return values
+
+    def _lower(self, module: nn.Module, inputs: int) -> None:
+        tracer = fx.Tracer(autowrap_functions=(len,))
+        if tracer.is_leaf_module(module, ""):
+            module = nn.Sequential(module)
+        graph = tracer.trace(module)
+        self._root, self._graph = module, graph
+        _pool_before_relu(graph, module)
+        placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        self._inputs = placeholders[:inputs]
+        self._operations: list[tuple[fx.Node, Operation]] = []
+        for node in graph.nodes:
+            if node.op == "output":
+                self._output = node.args[0]
+            elif node not in self._inputs:
+                self._operations.append((node, self._operation(node)))
+
+    def _operation(self, node: Any) -> Operation:
+        if node.op == "placeholder":
+            return lambda stack, weights, args, kwargs: args[0]
+        if node.op == "get_attr":
+            owner, _, attribute = node.target.rpartition(".")
+            tensor = getattr(self._root.get_submodule(owner), attribute)
+            return lambda stack, weights, *_: self._stacked(tensor, stack, weights)
+        if node.op == "call_module":
+            return self._layer(node, self._root.get_submodule(node.target))
+        function = node.target
+        if node.op == "call_method":
+            function = lambda value, *args, **kwargs: getattr(value, node.target)(*args, **kwargs)  # noqa: E731
+        rule = FUNCTIONS.get(node.target) or partial(client_by_client, function)
+        return lambda stack, weights, args, kwargs: rule(stack, *args, **kwargs)
+
+    def _layer(self, node: Any, layer: nn.Module) -> Operation:
+        if layer is self._head:
+            self._features = node.args[0]
+        tensors = dict(layer.named_parameters()) | dict(layer.named_buffers())
+        if (rule := layer_rule(layer)) and len(node.args) == 1:
+            floats = {name: t for name, t in tensors.items() if t.is_floating_point()}
+            return lambda stack, weights, args, _: rule(
+                stack, args[0], {n: self._stacked(t, stack, weights) for n, t in floats.items()}
+            )
+        if any(True for _ in layer.buffers()):
+            raise CannotLower(f"the layer {node.target} keeps statistics of its own")
+
+        def alone(own: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
+            return (
+                functional_call(layer, own, args, dict(kwargs)) if own else layer(*args, **kwargs)
+            )
+
+        def operation(stack: Pass, weights: Stacked, args: Any, kwargs: Any) -> Any:
+            own = {name: self._stacked(t, stack, weights) for name, t in tensors.items()}
+            return client_by_client(alone, stack, own, args, kwargs)
+
+        return operation
+
+    def _stacked(self, tensor: Tensor, stack: Pass, weights: Stacked) -> Tensor:
+        """The clients' own versions of one of the module's tensors, or else a constant."""
+        own = weights.get(self._names.get(id(tensor), ""))
+        return tensor.detach().expand(stack.clients, *tensor.shape) if own is None else own
+
+    def _check(self, network: nn.Module, part: str, like: list[Tensor]) -> None:
+        """Tracing misses side effects, so compare outputs, gradients and buffers on made-up data."""
+        generator = Key()("check").torch()
+        inputs = [
+            torch.randn(3, *x.shape[1:], generator=generator).to(x.device)
+            if x.is_floating_point()
+            else x.new_zeros(3, *x.shape[1:])
+            for x in like
+        ]
+        # In float64, rounding cannot be mistaken for a difference, nor a difference for rounding.
+        inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+        network.double()
+        own = dict(network.named_parameters()) | dict(network.named_buffers())
+        weights = {
+            name: tensor.detach().clone().unsqueeze(0).requires_grad_(tensor.requires_grad)
+            for name, tensor in own.items()
+        }
+        noises = [Noise(Key(), inputs[0].device) for _ in range(2)]
+        values = self._evaluate(Pass(noises[:1]), weights, [x.unsqueeze(0) for x in inputs])
+        self._measure(values, samples=3)
+        ours = fx.node.map_arg(self._output, values.__getitem__)
+        with KeyedDropout(noises[1]):
+            theirs = network.get_submodule(part)(*inputs)
+        after = dict(network.named_parameters()) | dict(network.named_buffers())
+        for a, b in zip(_effects(ours, weights), _effects(theirs, after), strict=True):
+            if not torch.allclose(a.reshape(b.shape), b, rtol=1e-6, atol=1e-8, equal_nan=True):
+                raise CannotLower("the model does something that tracing does not see")
+
+    def _measure(self, values: dict[fx.Node, Any], samples: int) -> None:
+        for node, value in values.items():
+            if node.op != "call_module" or not isinstance(value, Tensor):
+                continue
+            self.activations += value.numel() // samples
+            weight = getattr(self._root.get_submodule(str(node.target)), "weight", None)
+            if isinstance(weight, Tensor) and weight.ndim > 2:
+                self.work += value.numel() // samples * weight[0].numel()
+
+
+def _effects(output: Any, tensors: Stacked) -> list[Tensor]:
+    outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    total: Any = sum(tensor.sin().sum() for tensor in outputs)
+    moving = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    gradients: Any = ()
+    if moving and total.requires_grad:
+        gradients = torch.autograd.grad(total, moving, allow_unused=True, materialize_grads=True)
+    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+    return list(map_tensors(Tensor.detach, [*outputs, *gradients, *floats]))
+
+
+def _pool_before_relu(graph: fx.Graph, root: nn.Module) -> None:
+    """max(relu(x)) is relu(max(x)), gradients included, and the second touches fewer values."""
+
+    def kind(node: Any) -> Any:
+        if node.op == "call_module":
+            layer = root.get_submodule(node.target)
+            return type(layer) if layer_rule(layer) else None
+        return None if node.kwargs.get("return_indices") else node.target
+
+    for pool in list(graph.nodes):
+        if kind(pool) in (nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d) and pool.args:
+            relu: Any = pool.args[0]
+            if kind(relu) in (nn.ReLU, F.relu, torch.relu) and len(relu.users) == 1 and relu.args:
+                pool.replace_all_uses_with(relu)
+                pool.update_arg(0, relu.args[0])
+                relu.update_arg(0, pool)
+                pool.append(relu)

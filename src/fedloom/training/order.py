@@ -1,0 +1,66 @@
+"""A request, with all that the trainers need to serve it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from fedloom.keys import Key
+from fedloom.models.model import Model
+from fedloom.training.requests import Fit, Forward, Gradient, TrainSettings
+from fedloom.weights import Weights
+
+R = TypeVar("R", Fit, Forward, Gradient)
+
+
+@dataclass(frozen=True)
+class Order(Generic[R]):
+    request: R
+    train: TrainSettings
+    key: Key
+
+
+def trainable_names(request: Fit | Gradient, model: Model) -> tuple[str, ...]:
+    movable = [n for n in request.weights if n in model.parameters or n not in model.initial]
+    if request.trainable is None:
+        return tuple(movable)
+    if unknown := [name for name in request.trainable if name not in request.weights]:
+        raise KeyError(f"trainable names {unknown} are not among the request's weights")
+    return tuple(name for name in movable if name in request.trainable)
+
+
+def batch_plan(samples: int, batch_size: int, model: Model) -> tuple[int, int]:
+    """An epoch as a number of full batches, and the size of one last batch (0 for none).
+
+    BatchNorm cannot normalise one sample, so there a lone last sample joins the batch before it.
+    """
+    full, last = divmod(samples, batch_size)
+    if last == 1 and full and model.batch_norms:
+        return full - 1, batch_size + 1
+    return full, last
+
+
+def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply ``function`` to the tensors at each place in trees of one structure."""
+    if isinstance(tree, Tensor):
+        return function(tree, *others)
+    if isinstance(tree, Mapping):
+        mapped = {k: map_tensors(function, v, *(o[k] for o in others)) for k, v in tree.items()}
+        return Weights(mapped) if isinstance(tree, Weights) else mapped
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(function, *each) for each in zip(tree, *others, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
+def with_tensors(tree: Any, tensors: Any) -> Any:
+    """``tree`` with its tensors replaced, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)

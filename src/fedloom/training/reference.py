@@ -1,0 +1,174 @@
+"""The plain trainer: one client at a time, with PyTorch's own optimisers, for any module."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from fedloom.data.samples import Samples
+from fedloom.data.tasks import Task
+from fedloom.errors import InputError
+from fedloom.keys import seeded
+from fedloom.models.model import Model
+from fedloom.training.bound import Batch, BoundModel, Call, Noise
+from fedloom.training.dropout import KeyedDropout
+from fedloom.training.order import Order, batch_plan, map_tensors, trainable_names
+from fedloom.training.requests import Fit, Forward, Gradient, Trained
+from fedloom.weights import Weights
+
+FORWARD_BATCH = 256
+_MOMENTS = {
+    "sgd": {"first": "momentum_buffer"},
+    "adam": {"first": "exp_avg", "second": "exp_avg_sq"},
+}
+
+
+class ReferenceTrainer:
+    def __init__(self, model: Model, task: Task, device: torch.device) -> None:
+        self._model, self._task, self._device = model, task, device
+        self._module = model.build().to(device)
+        self._tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+        self._start = {name: tensor.detach().clone() for name, tensor in self._tensors.items()}
+        self._mode: tuple[bool, bool] | None = None
+
+    def fit(self, order: Order[Fit]) -> Trained:
+        fit, train = order.request, order.train
+        names = trainable_names(fit, self._model)
+        anchor, offset, given = self._on_device((fit.anchor, fit.offset, fit.given))
+        full, last = batch_plan(len(fit.data), train.batch_size, self._model)
+        sizes = [train.batch_size] * full + [last] * bool(last)
+        losses = []
+        with self._loaded(order, names) as (weights, noise):
+            moving = weights.only(names)
+            optimizer = self._optimizer(order, moving)
+            for epoch in range(train.epochs):
+                samples = fit.data.shuffled(order.key("epoch", epoch))
+                for size in sizes:
+                    loss = self._loss(fit, given, weights, samples[:size], noise)
+                    samples = samples[size:]
+                    optimizer.zero_grad()
+                    loss.backward()
+                    for name, weight in moving.items():
+                        if weight.grad is not None and name in anchor:
+                            weight.grad.add_(weight.detach() - anchor[name], alpha=fit.pull)
+                        if weight.grad is not None and name in offset:
+                            weight.grad.add_(offset[name])
+                    optimizer.step()
+                    losses.append(loss.detach())
+        state: dict[str, Any] = {"steps": (fit.optimizer or {}).get("steps", 0) + len(losses)}
+        for ours, theirs in _MOMENTS[train.optimizer].items():
+            if train.momentum or train.optimizer == "adam":
+                held = {name: optimizer.state[weight][theirs] for name, weight in moving.items()}
+                state[ours] = Weights(held).map(_taken)
+        mean = torch.stack(losses).mean().item() if losses else 0.0
+        return Trained(weights.map(_taken), state, len(losses), mean)
+
+    def forward(self, order: Order[Forward]) -> Tensor:
+        request = order.request
+        call = Call(training=False, features=request.output == "features")
+        with self._loaded(order, ()) as (_, noise), torch.no_grad():
+            batches = request.data.batches(FORWARD_BATCH) if request.data else [request.data]
+            outputs = [self._run(noise, call, (each.x.to(self._device),)) for each in batches]
+        return torch.cat([each[1] if call.features else each for each in outputs]).cpu()
+
+    def gradient(self, order: Order[Gradient]) -> Weights:
+        request = order.request
+        names = trainable_names(request, self._model)
+        given = self._on_device(request.given)
+        with self._loaded(order, names) as (weights, noise):
+            for samples in request.data.batches(FORWARD_BATCH):
+                loss = self._loss(request, given, weights, samples, noise)
+                (loss * len(samples) / len(request.data)).backward()
+        return weights.only(names).map(lambda w: _taken(w * 0 if w.grad is None else w.grad))
+
+    @contextmanager
+    def _loaded(self, order: Order[Any], names: tuple[str, ...]) -> Iterator[tuple[Weights, Noise]]:
+        """Put the request's weights into the one resident module."""
+        given: Mapping[str, Tensor] = order.request.weights
+        for name, tensor in self._tensors.items():
+            tensor.detach().copy_(given.get(name, self._start[name]))
+            tensor.requires_grad_(name in names).grad = None
+        free = Weights(given).without(self._tensors).map(lambda t: t.to(self._device, copy=True))
+        for name, tensor in free.items():
+            tensor.requires_grad_(name in names)
+        tensors = self._tensors | free
+        with seeded(order.key("module")):
+            yield Weights({name: tensors[name] for name in given}), Noise(order.key, self._device)
+        # A module may have replaced a buffer instead of changing it in place.
+        for name, buffer in self._module.named_buffers():
+            if buffer is not self._tensors[name]:
+                self._tensors[name].detach().copy_(buffer.detach())
+                owner, _, attribute = name.rpartition(".")
+                setattr(self._module.get_submodule(owner), attribute, self._tensors[name])
+
+    def _optimizer(self, order: Order[Fit], moving: Weights) -> torch.optim.Optimizer:
+        train, earlier = order.train, order.request.optimizer or {}
+        kind: Any = torch.optim.Adam
+        if train.optimizer == "sgd":
+            kind = partial(torch.optim.SGD, momentum=train.momentum)
+        optimizer: torch.optim.Optimizer = kind(
+            moving.values(), lr=train.lr, weight_decay=train.weight_decay
+        )
+        for name, weight in moving.items() if train.momentum or train.optimizer == "adam" else ():
+            optimizer.state[weight]["step"] = torch.tensor(float(earlier.get("steps", 0)))
+            for ours, theirs in _MOMENTS[train.optimizer].items():
+                moment = torch.zeros_like(weight)
+                if name in earlier.get(ours, ()):
+                    moment.copy_(earlier[ours][name])
+                optimizer.state[weight][theirs] = moment
+        return optimizer
+
+    def _loss(
+        self, request: Fit | Gradient, given: Any, weights: Weights, samples: Samples, noise: Noise
+    ) -> Tensor:
+        model = BoundModel(weights, partial(self._run, noise))
+        batch = Batch(samples.x.to(self._device), samples.y.to(self._device), noise)
+        if request.loss is None:
+            return self._task.losses(model(batch.x), batch.y).mean()
+        return request.loss(model, batch, **given)
+
+    def _run(self, noise: Noise, call: Call, inputs: tuple[Tensor, ...]) -> Any:
+        self._set_mode(call.training, lone=len(inputs[0]) == 1)
+        part = self._module.get_submodule(call.part)
+        features: list[Tensor] = []
+        with ExitStack() as stack:
+            if call.training and (self._model.draws or call.part):
+                stack.enter_context(KeyedDropout(noise))
+            if call.features:
+                head = self._module.get_submodule(head_of(self._model))
+                stack.enter_context(
+                    head.register_forward_pre_hook(lambda _, x: features.append(x[0]))
+                )
+            prefix = f"{call.part}." if call.part else ""
+            replaced = {
+                name.removeprefix(prefix): tensor
+                for name, tensor in call.replaced.items()
+                if name.startswith(prefix) and name in self._tensors
+            }
+            output = functional_call(part, replaced, inputs) if replaced else part(*inputs)
+        return (output, features[-1]) if call.features else output
+
+    def _set_mode(self, training: bool, lone: bool) -> None:
+        """On a batch of one sample, BatchNorm uses its running statistics."""
+        if self._mode != (training, lone):
+            self._mode = (training, lone)
+            self._module.train(training)
+            for path in self._model.batch_norms if lone else ():
+                self._module.get_submodule(path).eval()
+
+    def _on_device(self, tree: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.to(self._device, copy=True), tree)
+
+
+def head_of(model: Model) -> str:
+    if model.head_layer is None:
+        raise InputError("model.head: the method needs features, so name the layer that reads them")
+    return model.head_layer
+
+
+def _taken(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

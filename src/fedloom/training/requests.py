@@ -1,0 +1,104 @@
+"""What a step can ask of the trainer, by ``yield``, and what it gets back."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from fedloom.data.samples import Samples
+from fedloom.settings import Settings, key_error
+from fedloom.weights import Weights
+
+Loss = Callable[..., Tensor]
+"""``loss(model, batch, **given)``: one number, as a pure function of one client's tensors."""
+
+
+class TrainSettings(Settings):
+    """The ``[train]`` table. A key left out takes the method's own default."""
+
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """Both follow PyTorch's rules."""
+    lr: NonNegativeFloat = 0.05
+    """The learning rate."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """For sgd."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Times the weights, added to the gradient."""
+    batch_size: PositiveInt = 32
+    """The last batch of an epoch may be smaller."""
+    epochs: PositiveInt = 1
+    """Passes over a client's samples in a round."""
+    trainer: Literal["stacked", "reference"] = "stacked"
+    """stacked serves wherever it can. reference trains client by client."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise key_error("momentum", "only sgd takes it. Remove it, or change the optimizer")
+        return self
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Train ``weights`` on ``data``. The answer is a `Trained`.
+
+    The model's names that ``weights`` lacks stay at their start. Names that the model lacks are
+    free parameters, which the loss reads from ``model.weights``.
+    """
+
+    weights: Mapping[str, Tensor]
+    data: Samples
+    _: KW_ONLY
+    loss: Loss | None = None
+    """By default, the task's."""
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the loss: tensors, weights and plain values. They get no gradient."""
+    trainable: Collection[str] | None = None
+    """The names to move. By default, all the parameters in ``weights``."""
+    anchor: Mapping[str, Tensor] = field(default_factory=dict)
+    pull: float = 0.0
+    """Adds pull / 2 * |weights - anchor|^2 to the loss."""
+    offset: Mapping[str, Tensor] = field(default_factory=dict)
+    """Added to every gradient."""
+    optimizer: Mapping[str, Any] | None = None
+    """An earlier `Trained.optimizer` to go on from. By default the optimiser starts afresh."""
+    train: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of ``[train]`` to override, such as ``{"epochs": 5}``."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    """The names of the request, after training."""
+    optimizer: dict[str, Any]
+    steps: int
+    loss: float
+    """The mean over the steps."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Run the model on ``data`` in evaluation mode. The answer has a row for each sample."""
+
+    weights: Mapping[str, Tensor]
+    data: Samples
+    _: KW_ONLY
+    output: Literal["logits", "features"] = "logits"
+    """Features are the input of the head."""
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """The gradient of the mean loss over ``data``, in training mode. The answer is `Weights`."""
+
+    weights: Mapping[str, Tensor]
+    data: Samples
+    _: KW_ONLY
+    loss: Loss | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
+    trainable: Collection[str] | None = None
+
+
+Request = Fit | Forward | Gradient

@@ -1,0 +1,157 @@
+"""The tensors of several clients, stacked, and the optimisers that move them together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedloom.models.model import Model
+from fedloom.training.layers import Pass
+from fedloom.training.order import Order, map_tensors, trainable_names
+from fedloom.training.requests import Fit, TrainSettings
+from fedloom.weights import Weights
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Every tensor has the clients on its first axis."""
+
+    train: TrainSettings
+    pull: float
+    trainable: tuple[str, ...]
+    changing: dict[str, Any]
+    """The weights, the optimiser's moments and step count, and the sum of the losses."""
+    fixed: dict[str, Any]
+    """The anchor, the offset, and what the loss is given."""
+
+    @classmethod
+    def of(cls, orders: Sequence[Order[Fit]], model: Model, device: torch.device) -> "Stack":
+        def stacked(trees: Sequence[Any]) -> Any:
+            return map_tensors(lambda *each: torch.stack(each).to(device), *trees)
+
+        def like_weights(trees: Sequence[Mapping[str, Tensor]]) -> Weights:
+            return Weights({name: _laid_out([t[name] for t in trees], device) for name in trees[0]})
+
+        fits, train = [order.request for order in orders], orders[0].train
+        names = trainable_names(fits[0], model)
+        weights = like_weights([model.initial | fit.weights for fit in fits])
+        earlier = [fit.optimizer or {} for fit in fits]
+        changing = {
+            "weights": weights,
+            "steps": torch.tensor([e.get("steps", 0) for e in earlier], dtype=torch.float64),
+            "loss": torch.zeros(len(fits), device=device),
+        }
+        for moment in moments_of(train):
+            changing[moment] = weights.only(names).map(torch.zeros_like)
+            for row, state in enumerate(earlier):
+                for name, tensor in Weights(state.get(moment, {})).only(names).items():
+                    changing[moment][name][row].copy_(tensor)
+        fixed = {
+            "anchor": like_weights([fit.anchor for fit in fits]),
+            "offset": like_weights([fit.offset for fit in fits]),
+            "given": stacked([fit.given for fit in fits]),
+        }
+        return cls(train, fits[0].pull, names, changing, fixed)
+
+    @property
+    def weights(self) -> Weights:
+        return self.changing["weights"]  # type: ignore[no-any-return]
+
+    def take(self, rows: slice | list[int]) -> "Stack":
+        """Some clients, ready to train: as views for a slice, as copies for a list."""
+        changing, fixed = map_tensors(lambda t: t[rows], (self.changing, self.fixed))
+        for name in self.trainable:
+            changing["weights"][name] = changing["weights"][name].detach().requires_grad_()
+        return replace(self, changing=changing, fixed=fixed)
+
+    def put(self, rows: list[int], taken: "Stack") -> None:
+        def write(whole: Tensor, part: Tensor) -> None:
+            for position, row in enumerate(dict.fromkeys(rows)):
+                whole[row].copy_(part.detach()[position])
+
+        map_tensors(write, self.changing, taken.changing)
+
+    def to_tape(self) -> dict[int, str]:
+        """The weights that `step` can update without forming their gradients."""
+        if moments_of(self.train):
+            return {}
+        return {id(w): name for name, w in self.weights.only(self.trainable).items() if w.ndim == 3}
+
+    def step(self, losses: Tensor, forward: Pass) -> None:
+        """One step of the optimiser for every client.
+
+        A dense layer's gradient is (output gradient)^T (input). Plain SGD adds that product
+        straight into the weights, which saves two passes over the largest tensors.
+        """
+        moving = [self.weights[name] for name in self.trainable]
+        outputs = [output for _, _, output in forward.tape]
+        found = torch.autograd.grad(losses.sum(), [*moving, *outputs], allow_unused=True)
+        taped = [
+            (name, x, gradient)
+            for (name, x, _), gradient in zip(forward.tape, found[len(moving) :], strict=True)
+            if gradient is not None
+        ]
+        reached = {name for name, _, _ in taped}
+        with torch.no_grad():
+            self.changing["loss"].add_(losses)
+            self.changing["steps"].add_(1)
+            rates = self._adam_rates(losses.device) if self.train.optimizer == "adam" else None
+            for name, weight, gradient in zip(self.trainable, moving, found, strict=False):
+                if gradient is None and name not in reached:
+                    continue
+                if (gradient := self._with_extras(name, weight, gradient)) is None:
+                    continue
+                if rates:
+                    self._adam(name, weight, gradient, *rates)
+                else:
+                    self._sgd(name, weight, gradient)
+            for name, x, gradient in taped:
+                self.weights[name].baddbmm_(gradient.contiguous().mT, x, alpha=-self.train.lr)
+
+    def _with_extras(self, name: str, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+        terms = [] if gradient is None else [gradient]
+        if self.pull and name in self.fixed["anchor"]:
+            terms.append((weight - self.fixed["anchor"][name]).mul_(self.pull))
+        if name in self.fixed["offset"]:
+            terms.append(self.fixed["offset"][name])
+        if self.train.weight_decay:
+            terms.append(weight * self.train.weight_decay)
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def _sgd(self, name: str, weight: Tensor, gradient: Tensor) -> None:
+        if self.train.momentum:
+            gradient = self.changing["first"][name].mul_(self.train.momentum).add_(gradient)
+        weight.add_(gradient, alpha=-self.train.lr)
+
+    def _adam_rates(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Clients have taken different numbers of steps, so each has its own bias corrections."""
+        steps = self.changing["steps"].tolist()
+        rates = [-self.train.lr / (1 - _BETAS[0] ** step) for step in steps]
+        roots = [math.sqrt(1 - _BETAS[1] ** step) for step in steps]
+        return torch.tensor(rates, device=device), torch.tensor(roots, device=device)
+
+    def _adam(
+        self, name: str, weight: Tensor, gradient: Tensor, rate: Tensor, root: Tensor
+    ) -> None:
+        by_client = (-1, *[1] * (weight.ndim - 1))
+        first, second = self.changing["first"][name], self.changing["second"][name]
+        first.mul_(_BETAS[0]).add_(gradient, alpha=1 - _BETAS[0])
+        second.mul_(_BETAS[1]).add_(gradient * gradient, alpha=1 - _BETAS[1])
+        scale = second.sqrt().div_(root.view(by_client)).add_(_EPSILON)
+        weight.add_(torch.div(first, scale, out=scale).mul_(rate.view(by_client)))
+
+
+def moments_of(train: TrainSettings) -> tuple[str, ...]:
+    return ("first", "second") if train.optimizer == "adam" else ("first",) * bool(train.momentum)
+
+
+def _laid_out(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Stack the tensors, with the kernels of 2D convolutions channels-last in memory."""
+    if tensors[0].ndim != 4:
+        return torch.stack(list(tensors)).to(device)
+    return torch.stack([t.permute(0, 2, 3, 1) for t in tensors]).to(device).permute(0, 1, 4, 2, 3)

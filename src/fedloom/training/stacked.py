@@ -1,0 +1,141 @@
+"""The fast trainer: many clients take each step together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedloom.data.samples import Samples
+from fedloom.data.tasks import Task
+from fedloom.models.model import Model
+from fedloom.training.bound import Call, Noise
+from fedloom.training.layers import Pass
+from fedloom.training.lowering import Program
+from fedloom.training.order import Order, batch_plan
+from fedloom.training.requests import Fit, Trained
+from fedloom.training.stack import Stack, moments_of
+from fedloom.training.vectorise import stacked_losses
+from fedloom.weights import Weights
+
+_FILLS_A_CORE = 100_000_000
+"""Multiplications in one client's convolutions in one step, from which stacking gains nothing."""
+_CPU_VALUES, _GPU_VALUES = 3_000_000, 500_000_000
+"""Weights and activations in one stack. On a CPU, wider stacks fall out of the cache."""
+_READ_AHEAD = 1 << 17
+"""Input values that are fetched for a client at a time."""
+
+
+class StackedTrainer:
+    def __init__(self, model: Model, task: Task, device: torch.device) -> None:
+        self._model, self._task, self._device = model, task, device
+        self._network = model.build().to(device)
+        self._programs: dict[tuple[str, bool], Program] = {}
+        self._whole = self._program(Call(), [model.probe(1).to(device)])
+
+    def width(self, batch_size: int) -> int:
+        """The most clients to stack. It depends on the model and the batch size alone."""
+        on_cpu = self._device.type == "cpu"
+        if on_cpu and self._whole.work * batch_size >= _FILLS_A_CORE:
+            return 1
+        weights = sum(tensor.numel() for tensor in self._model.initial.values())
+        values = weights + self._whole.activations * batch_size
+        return max(2, min(256, (_CPU_VALUES if on_cpu else _GPU_VALUES) // max(1, values)))
+
+    def fit(self, orders: Sequence[Order[Fit]]) -> list[Trained]:
+        """Serve requests that differ only in their tensors and their data, largest data first."""
+        train = orders[0].train
+        stack = Stack.of(orders, self._model, self._device)
+        noises = [Noise(order.key, self._device) for order in orders]
+        plans = [batch_plan(len(o.request.data), train.batch_size, self._model) for o in orders]
+        for epoch in range(train.epochs):
+            data = [order.request.data.shuffled(order.key("epoch", epoch)) for order in orders]
+            for rows, start, size, steps in _segments(plans, train.batch_size):
+                # Kernels round differently in a stack of one, so a lone client runs beside itself.
+                if len(rows) == 1 and self.width(train.batch_size) > 1:
+                    rows = rows * 2
+                adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
+                part = stack.take(slice(rows[0], rows[-1] + 1) if adjacent else rows)
+                shares = [data[row][start:] if start >= 0 else data[row][-size:] for row in rows]
+                batches = self._batches(shares, size, steps)
+                self._train(orders[0].request, part, [noises[row] for row in rows], batches)
+                if not adjacent:
+                    stack.put(rows, part)
+        return _results(orders, stack, [train.epochs * (n + bool(last)) for n, last in plans])
+
+    def _train(
+        self, fit: Fit, part: Stack, noises: list[Noise], batches: Iterator[tuple[Tensor, Tensor]]
+    ) -> None:
+        taped = part.to_tape()
+        for x, y in batches:
+            forward = Pass(noises, taped)
+            run = partial(self._run, forward, part.weights)
+            if fit.loss is None:
+                losses = self._task.losses(run(Call(), (x,)).flatten(0, 1), y.flatten(0, 1))
+                losses = losses.view(len(noises), -1).mean(1)
+            else:
+                weights, given = part.weights.only(fit.weights), part.fixed["given"]
+                losses = stacked_losses(fit.loss, run, forward, weights, x, y, given)
+            part.step(losses, forward)
+
+    def _run(self, forward: Pass, weights: Weights, call: Call, inputs: tuple[Tensor, ...]) -> Any:
+        program = self._programs.get((call.part, call.training))
+        program = program or self._program(call, [x[0].detach() for x in inputs])
+        return program(forward, weights | call.replaced, inputs, call.features)
+
+    def _program(self, call: Call, inputs: list[Tensor]) -> Program:
+        program = Program(self._network, call.part, call.training, self._model.head_layer, inputs)
+        return self._programs.setdefault((call.part, call.training), program)
+
+    def _batches(
+        self, data: list[Samples], size: int, steps: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        values = size * torch.Size(self._model.shape).numel()
+        ahead = size * max(1, _READ_AHEAD // values)
+        for start in range(0, steps * size, ahead):
+            block = [samples[start : min(start + ahead, steps * size)] for samples in data]
+            x = torch.stack([samples.x for samples in block]).to(self._device)
+            y = torch.stack([samples.y for samples in block]).to(self._device)
+            yield from zip(x.split(size, 1), y.split(size, 1), strict=True)
+
+
+def _segments(
+    plans: list[tuple[int, int]], batch_size: int
+) -> Iterator[tuple[list[int], int, int, int]]:
+    """An epoch as runs of steps: the clients, the first sample, the batch size, the step count.
+
+    Clients leave the stack as their full batches run out. Last batches (first sample -1) are never
+    padded: those of one size run together.
+    """
+    done = 0
+    for full in sorted({full for full, _ in plans if full}):
+        rows = [row for row, plan in enumerate(plans) if plan[0] >= full]
+        yield rows, done * batch_size, batch_size, full - done
+        done = full
+    by_size = defaultdict(list)
+    for row, (_, last) in enumerate(plans):
+        if last:
+            by_size[last].append(row)
+    for size, rows in by_size.items():
+        yield rows, -1, size, 1
+
+
+def _results(orders: Sequence[Order[Fit]], stack: Stack, steps: list[int]) -> list[Trained]:
+    def by_client(weights: Weights) -> list[Weights]:
+        rows = [tensor.cpu().contiguous().unbind() for tensor in weights.values()]
+        return [Weights(zip(weights, own, strict=True)) for own in zip(*rows, strict=True)]
+
+    weights = by_client(Weights({name: stack.weights[name] for name in orders[0].request.weights}))
+    moments = {name: by_client(stack.changing[name]) for name in moments_of(stack.train)}
+    counts, losses = stack.changing["steps"].tolist(), stack.changing["loss"].tolist()
+    return [
+        Trained(
+            weights[row],
+            {"steps": int(counts[row])} | {name: each[row] for name, each in moments.items()},
+            steps[row],
+            losses[row] / max(1, steps[row]),
+        )
+        for row in range(len(orders))
+    ]
