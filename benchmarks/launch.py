@@ -35,11 +35,11 @@ class Workload:
     rounds: int
 
 
-# Rounds are few because a default comparison has 36 launches to fit in ten minutes on two cores.
+# Rounds are few because a default comparison has 36 launches, and the peers start slowly.
 WORKLOADS = {
-    "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=2),
-    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=3),
-    "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=6),
+    "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=3),
+    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=5),
+    "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=15),
 }
 
 # Given a workload and an empty run folder, a system returns the command that trains into it.

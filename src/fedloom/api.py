@@ -10,8 +10,9 @@ from torch import nn
 from fedloom.engine.method import Method
 from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.file import ExperimentLike, read_experiment
+from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
-from fedloom.experiment.runner import Observer, execute
+from fedloom.experiment.runner import execute
 from fedloom.report.progress import ProgressDisplay
 
 _DEMO = {

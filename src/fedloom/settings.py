@@ -30,10 +30,18 @@ class Settings(BaseModel):
         for key, value in table.items() if isinstance(table, Mapping) else ():
             field = cls.model_fields.get(key)
             if field is None and cls.model_config["extra"] == "forbid":
-                raise key_error(key, f"unknown key. {suggest(key, cls.model_fields)}")
+                raise key_error(key, f"unknown key. {cls._hint(key)}")
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 raise key_error(key, "this is not a switch, so it cannot be true or false")
         return table
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        """A key is often right, but stands above the heading of its table."""
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"Did you mean '{name}.{key}'?"
+        return suggest(key, cls.model_fields)
 
 
 def key_error(key: str, problem: str) -> PydanticCustomError:

@@ -16,7 +16,7 @@ Rows = NDArray[np.int64]
 
 
 class Schema(Settings):
-    """What all parties must agree on before training. Whatever is left out is read from the data."""
+    """What all parties agree on before training. What is left out is read from the data."""
 
     classes: tuple[str, ...] | None = None
     """The names of the classes, in the order of the model's outputs."""

@@ -1,5 +1,7 @@
 """The handwritten digits that come with scikit-learn: 1,797 images of 8 x 8 pixels."""
 
+from functools import cache
+
 import numpy as np
 
 from fedloom.data.dataset import Array
@@ -7,6 +9,7 @@ from fedloom.data.stratify import stratified_split
 from fedloom.keys import Key
 
 
+@cache
 def read_digits() -> dict[str, Array]:
     from sklearn.datasets import load_digits
 

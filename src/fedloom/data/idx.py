@@ -24,7 +24,7 @@ def idx_files(folder: Path) -> dict[str, Path]:
         if not path.name.startswith(".") and (match := _NAME.search(path.name)) and path.is_file():
             key = f"{match[1]}_{match[2]}".lower().replace("t10k", "test")
             other = found.setdefault(key, path)
-            if other.name != path.name.removesuffix(match[3] or ""):
+            if other.name not in (path.name, path.name.removesuffix(match[3] or "")):
                 raise InputError(
                     f"{folder} holds both {other.name} and {path.name}. "
                     "Keep each data set in a folder of its own."

@@ -96,7 +96,8 @@ class Evaluator:
         return scores
 
     def _personal(self, clients: list[Owner], held: Held) -> Scores:
-        every, confusion, local, traffic = [], 0, {}, 0
+        every, confusion, traffic = [], 0, 0
+        local: dict[str, float] = {}
         published = clients[0].published.open()[0]
         for own in for_each(self._world, self._runtime, _own_scores, [(c, held) for c in clients]):
             every.append(own.metrics)

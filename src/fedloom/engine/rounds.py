@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedloom.engine.ledger import Ledger
@@ -52,7 +52,7 @@ class Progress:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Progress":
-        return cls(**data | {"cursor": data["cursor"] and Cursor(**data["cursor"])})
+        return replace(cls(**data), cursor=data["cursor"] and Cursor(**data["cursor"]))
 
 
 class Engine:

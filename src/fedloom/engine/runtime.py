@@ -51,7 +51,8 @@ def waves(world: World, names: Sized, workers: int, start: int = 0) -> list[rang
     """Positions to run together. A wave's states fit in memory, and a checkpoint may follow it."""
     model_bytes = sum(tensor.nbytes for tensor in world.model.initial.values())
     budget = 1 << (24 if world.device.type == "cpu" else 30)
-    most = workers * max(8 if model_bytes < 1 << 23 else 2, min(256, budget // max(1, model_bytes)))
+    fit = max(8 if model_bytes < 1 << 23 else 2, budget // max(1, model_bytes))
+    most = workers * min(fit, world.pace.wave)
     count = -(-(len(names) - start) // most)
     bounds = (start + i * (len(names) - start) // max(1, count) for i in range(count + 1))
     return [range(a, b) for a, b in pairwise(bounds)]

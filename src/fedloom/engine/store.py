@@ -16,13 +16,11 @@ from typing import Any, BinaryIO
 from fedloom.engine.parcel import Parcel, Place
 from fedloom.files import write_atomically
 
-MEMORY_BUDGET = 16 << 20
-"""Bytes of clients' states and mail that stay in memory."""
 _MARK = "\0parcel"
 
 
 class Store:
-    def __init__(self, folder: Path, budget: int = MEMORY_BUDGET) -> None:
+    def __init__(self, folder: Path, budget: int) -> None:
         folder.mkdir(exist_ok=True)
         self._folder, self._budget = folder, budget
         self._number = max((int(path.stem) for path in folder.glob("[0-9]*.*")), default=0) + 1

@@ -29,6 +29,17 @@ class Clock(NamedTuple):
     """Over all stages, from 1."""
 
 
+@dataclass(frozen=True)
+class Pace:
+    """Trade-offs of time against memory. None of them changes a result."""
+
+    checkpoint_seconds: float = 5.0
+    memory_budget: int = 16 << 20
+    """Bytes of clients' states and mail that stay in memory. The rest goes to disk."""
+    wave: int = 256
+    """The most nodes that a worker is given at a time."""
+
+
 @dataclass(frozen=True, eq=False)
 class World:
     method: Method
@@ -47,6 +58,7 @@ class World:
     shared_influence: frozenset[str] = frozenset()
     """The clients whose data has reached every node through the scaling of the inputs."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    pace: Pace = Pace()
     strict: bool = False
     """Send all mail and state through the codec, and give each node a copy of its own data."""
 

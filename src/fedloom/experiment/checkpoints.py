@@ -1,18 +1,17 @@
 """When to checkpoint a run, and which checkpoint to go on from."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedloom.engine.rounds import Progress
 from fedloom.engine.store import Store
+from fedloom.engine.world import Pace
 from fedloom.errors import RunError
 from fedloom.experiment.folder import Journal, RunFolder
+from fedloom.experiment.observer import Observer
 
-INTERVAL = 5.0
-"""Seconds between checkpoints."""
 _JOURNALS = "metrics.jsonl", "ledger.jsonl"
 
 
@@ -32,8 +31,8 @@ class Notebook:
 class Checkpoints:
     """Opens at the newest good checkpoint that a run of ``rounds`` rounds can go on from."""
 
-    def __init__(self, folder: RunFolder, rounds: int, note: Callable[[str], None]) -> None:
-        self.store = Store(folder.path / "checkpoint")
+    def __init__(self, folder: RunFolder, rounds: int, pace: Pace, observer: Observer) -> None:
+        self.store = Store(folder.path / "checkpoint", pace.memory_budget)
         self.progress, self.notebook = Progress(), Notebook()
         damage = []
         for manifest in self.store.manifests():
@@ -54,8 +53,9 @@ class Checkpoints:
                     "Restore the folder from a copy, or start again with --restart."
                 )
         if damage:
-            note(f"{damage[0]}. Going on from the checkpoint before it.")
+            observer.note(f"{damage[0]}. Going on from the checkpoint before it.")
         self._folder, self._saved_at = folder, time.monotonic()
+        self._pace, self._observer = pace, observer
         self._journals: dict[str, Journal] = {}
 
     def journal(self, name: str) -> Journal:
@@ -68,9 +68,10 @@ class Checkpoints:
         self.notebook.journals = {name: self.journal(name).sync() for name in _JOURNALS}
         self.store.save({"engine": self.progress.as_data(), "runner": vars(self.notebook)})
         self._saved_at = time.monotonic()
+        self._observer.saved()
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= INTERVAL:
+        if time.monotonic() - self._saved_at >= self._pace.checkpoint_seconds:
             self.save()
 
     def close(self) -> None:

@@ -19,8 +19,8 @@ from fedloom.keys import Key
 FORMAT = 1
 RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures")
 """What a finished run has, and an unfinished one has not."""
-_PROGRESS = ("checkpoint", "metrics.jsonl", "ledger.jsonl", "experiment.toml", "secret.key", "code")
-_RECORD, _LOCK = "run.json", ".lock"
+_PROGRESS = ("checkpoint", "metrics.jsonl", "ledger.jsonl", "experiment.toml", "code")
+_RECORD, _LOCK, _SECRET = "run.json", ".lock", ".secret-key"
 
 
 class RunFolder:
@@ -70,14 +70,17 @@ class RunFolder:
 
     def start(self, record: dict[str, Any]) -> dict[str, Any]:
         """Begin a new run. Files that fedloom did not write are left alone."""
-        self.remove(*RESULTS, *_PROGRESS)
+        if (self.path / _RECORD).exists():
+            # Noise that two runs share could be cancelled by subtracting their models.
+            self.remove(*RESULTS, *_PROGRESS, _SECRET)
         versions = {name: version(name) for name in ("fedloom", "torch", "numpy", "safetensors")}
         record = {"fedloom_format": FORMAT, "versions": versions} | record
         write_json(self.path / _RECORD, record)
         return record
 
     def secret(self) -> Key:
-        path = self.path / "secret.key"
+        """The key of all secret noise. It is kept so that a resumed run draws the same."""
+        path = self.path / _SECRET
         if not path.exists() or not path.stat().st_size:
             path.touch(mode=0o600)
             path.write_bytes(secrets.token_bytes(32))

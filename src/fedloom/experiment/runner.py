@@ -18,22 +18,10 @@ from fedloom.experiment.assemble import Assembly, stages_of
 from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.folder import RESULTS, RunFolder
 from fedloom.experiment.identity import differences
+from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.files import write_atomically
 from fedloom.runtimes.local import available_cores, local_runtime, one_thread
-
-
-class Observer:
-    """Hears of a run's progress. This one stays silent."""
-
-    def start(self, done: int, rounds: int, description: str) -> None:
-        pass
-
-    def round(self, line: dict[str, Any]) -> None:
-        pass
-
-    def note(self, text: str) -> None:
-        pass
 
 
 def execute(
@@ -52,7 +40,7 @@ def execute(
             if (out / "summary.json").exists() and Run(out).summary["rounds"] == rounds:
                 observer.note(f"This run has finished its {rounds} rounds. Nothing is left to do.")
                 return Run(out)
-            with closing(Checkpoints(folder, rounds, observer.note)) as checkpoints:
+            with closing(Checkpoints(folder, rounds, assembly.world.pace, observer)) as checkpoints:
                 world = _prepare(folder, assembly, record, checkpoints)
                 most = min(workers or available_cores(), len(world.clients.names))
                 with local_runtime(world, most) as runtime:

@@ -63,7 +63,7 @@ class Experiment(Settings):
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The settings by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         nested = isinstance(value, Mapping) and value
         flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}

@@ -1,10 +1,10 @@
-"""McMahan et al. (2017), Communication-Efficient Learning of Deep Networks from Decentralized Data."""
+"""Federated averaging (McMahan et al., 2017)."""
 
 from fedloom.engine.contract import Collect, Fit, Method, Net, Node, Phase, State, Step, Sum
 
 
 class FedAvg(Method):
-    """Clients train the server's model, and it moves by the sample-weighted mean of their changes."""
+    """Clients train the server's model, which moves by their changes' sample-weighted mean."""
 
     model = Collect("weights")
     update = Sum("update")

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from fedloom.experiment.runner import Observer
+from fedloom.experiment.observer import Observer
 from fedloom.report.text import duration, percent, printable
 
 _SECONDS_BETWEEN_LINES = 1.0

@@ -21,7 +21,7 @@ from fedloom.training.bound import Distribution, Noise
 from fedloom.training.dropout import SHARED_AXES, dropout
 from fedloom.training.order import map_tensors, tensors_in, with_tensors
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_VECTOR = 16
 
 
 @dataclass
@@ -59,13 +59,19 @@ def client_by_client(function: Callable[..., Any], stack: Pass, *args: Any, **kw
 
 
 def merged(x: Tensor) -> Tensor:
-    """(clients, batch, channels, ...) as (batch, clients * channels, ...)."""
-    x = x.transpose(0, 1).flatten(1, 2)
-    return x.contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
+    """(clients, batch, channels, ...) as (batch, clients * channels, ...), channels-last."""
+    last = x.movedim((0, 2), (-2, -1))
+    return _restrided(last, (*last.shape[:-2], -1)).movedim(-1, 1)
 
 
 def unmerged(x: Tensor, clients: int) -> Tensor:
-    return x.unflatten(1, (clients, -1)).transpose(0, 1)
+    last = x.movedim(1, -1)
+    return _restrided(last, (*last.shape[:-1], clients, -1)).movedim((-2, -1), (0, 2))
+
+
+def _restrided(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With the usual strides also on axes of length 1, because PyTorch picks kernels by them."""
+    return x.contiguous().view(-1).view(shape)
 
 
 def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -106,7 +112,7 @@ def convolution(
         padding = padding if isinstance(padding, str) else (0, *_one(padding))
         arguments = input.unsqueeze(3), weight.unsqueeze(3), bias, stride, padding, dilation, groups
         return convolution(F.conv2d, stack, *arguments).squeeze(3)
-    kernels = weight.flatten(0, 1).contiguous(memory_format=_CHANNELS_LAST[weight.ndim - 1])
+    kernels = weight.flatten(0, 1).contiguous(memory_format=torch.channels_last)
     biases = None if bias is None else bias.flatten()
     y = function(merged(input), kernels, biases, stride, padding, dilation, groups * stack.clients)
     return unmerged(y, stack.clients)
@@ -123,11 +129,22 @@ def pooling(function: Callable[..., Any], axes: int, stack: Pass, *args: Any, **
 
 
 def batch_norm(layer: Any, stack: Pass, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-    names = "running_mean", "running_var", "weight", "bias"
-    mean, variance, weight, bias = (tensors[n].view(-1) if n in tensors else None for n in names)
-    training = mean is None or (layer.training and x.shape[1] > 1)
-    y = F.batch_norm(merged(x), mean, variance, weight, bias, training, layer.momentum, layer.eps)
-    return unmerged(y, stack.clients)
+    training = "running_mean" not in tensors or (layer.training and x.shape[1] > 1)
+    last = merged(x).movedim(1, -1)
+    channels = last.shape[-1]
+    rows = last.view(-1, channels)
+    own = {name: tensor.reshape(-1) for name, tensor in tensors.items()}
+    # Channels past the last whole vector would round differently, so fill that vector up.
+    if spare := -channels % _VECTOR if x.is_cpu else 0:
+        own = {name: F.pad(tensor, (0, spare), value=1.0) for name, tensor in own.items()}
+        rows = F.pad(rows, (0, spare))
+    mean, variance, weight, bias = map(own.get, ("running_mean", "running_var", "weight", "bias"))
+    y = F.batch_norm(rows, mean, variance, weight, bias, training, layer.momentum, layer.eps)
+    if spare:
+        y = y[:, :channels]
+        for name in own.keys() & {"running_mean", "running_var"} if training else ():
+            tensors[name].data.copy_(own[name][:channels].view_as(tensors[name]))
+    return unmerged(y.view(last.shape).movedim(-1, 1), stack.clients)
 
 
 def elementwise(function: Callable[..., Any], stack: Pass, *args: Any, **kwargs: Any) -> Any:
@@ -157,8 +174,8 @@ def flatten(stack: Pass, input: Tensor, start_dim: int = 0, end_dim: int = -1) -
 
 
 def reshape(stack: Pass, input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
-    sizes = shape or (sizes[0] if isinstance(sizes[0], Sequence) else sizes)
-    return input.reshape(stack.clients, *sizes)
+    shape = shape or (sizes[0] if isinstance(sizes[0], Sequence) else sizes)
+    return input.reshape(stack.clients, *shape)
 
 
 def concatenate(stack: Pass, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -186,9 +203,14 @@ def _axis(axis: int) -> int:
 
 
 Rule = Callable[..., Any]
-_EXACT = [operator.add, operator.sub, operator.mul, operator.truediv, operator.neg]
+_EXACT: list[Rule] = [operator.add, operator.sub, operator.mul, operator.truediv, operator.neg]
 _EXACT += [torch.add, torch.mul, torch.exp, torch.abs]
-_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.avg_pool2d: 2, F.adaptive_max_pool2d: 2}
+_POOLS: dict[Rule, int] = {
+    F.max_pool1d: 1,
+    F.max_pool2d: 2,
+    F.avg_pool2d: 2,
+    F.adaptive_max_pool2d: 2,
+}
 
 FUNCTIONS: dict[Any, Rule] = {
     **{function: partial(elementwise, function) for function in _EXACT},

@@ -1,12 +1,12 @@
 """Turns a module into a program that runs a stack of clients, by tracing its layers."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.func import functional_call
 
@@ -14,8 +14,10 @@ from fedloom.keys import Key, seeded
 from fedloom.models.model import generator_states
 from fedloom.training.bound import Noise
 from fedloom.training.dropout import KeyedDropout
+from fedloom.training.kernels.stages import run_stages
 from fedloom.training.layers import FUNCTIONS, Pass, client_by_client, layer_rule
 from fedloom.training.order import map_tensors, tensors_in
+from fedloom.training.rewrites import narrow_stages, pool_before_relu
 
 Stacked = Mapping[str, Tensor]
 Operation = Callable[[Pass, Stacked, Any, Any], Any]
@@ -45,6 +47,8 @@ class Program:
             self._check(original, part, inputs)
             if generator_states() != before:
                 raise CannotLower("the model draws random numbers other than by dropout")
+        for chain in narrow_stages(self._graph, self._root):
+            self._fuse(chain)
 
     def __call__(
         self, stack: Pass, weights: Stacked, inputs: tuple[Tensor, ...], features: bool = False
@@ -59,26 +63,27 @@ class Program:
 
     def _evaluate(self, stack: Pass, weights: Stacked, inputs: Any) -> dict[fx.Node, Any]:
         values = dict(zip(self._inputs, inputs, strict=True))
-        for node, operation in self._operations:
+        for node, operation in self._operations.items():
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = operation(stack, weights, args, kwargs)
         return values
 
     def _lower(self, module: nn.Module, inputs: int) -> None:
-        tracer = fx.Tracer(autowrap_functions=(len,))
+        tracer = fx.Tracer()
         if tracer.is_leaf_module(module, ""):
             module = nn.Sequential(module)
-        graph = tracer.trace(module)
+        with _traceable_len(module):
+            graph = tracer.trace(module)
         self._root, self._graph = module, graph
-        _pool_before_relu(graph, module)
+        pool_before_relu(graph, module)
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         self._inputs = placeholders[:inputs]
-        self._operations: list[tuple[fx.Node, Operation]] = []
+        self._operations: dict[fx.Node, Operation] = {}
         for node in graph.nodes:
             if node.op == "output":
                 self._output = node.args[0]
             elif node not in self._inputs:
-                self._operations.append((node, self._operation(node)))
+                self._operations[node] = self._operation(node)
 
     def _operation(self, node: Any) -> Operation:
         if node.op == "placeholder":
@@ -118,13 +123,27 @@ class Program:
 
         return operation
 
+    def _fuse(self, chain: list[fx.Node]) -> None:
+        layers: list[Any] = [self._root.get_submodule(str(node.target)) for node in chain[::3]]
+
+        def operation(stack: Pass, weights: Stacked, args: Any, kwargs: Any) -> Tensor:
+            own = partial(self._stacked, stack=stack, weights=weights)
+            stages = [
+                (layer.padding, *map_tensors(own, (layer.weight, layer.bias))) for layer in layers
+            ]
+            return run_stages(args[0], stages)
+
+        for node in chain[:-1]:
+            del self._operations[node]
+        chain[-1].args, self._operations[chain[-1]] = chain[0].args, operation
+
     def _stacked(self, tensor: Tensor, stack: Pass, weights: Stacked) -> Tensor:
         """The clients' own versions of one of the module's tensors, or else a constant."""
         own = weights.get(self._names.get(id(tensor), ""))
         return tensor.detach().expand(stack.clients, *tensor.shape) if own is None else own
 
     def _check(self, network: nn.Module, part: str, like: list[Tensor]) -> None:
-        """Tracing misses side effects, so compare outputs, gradients and buffers on made-up data."""
+        """Tracing misses side effects, so compare outputs, gradients and buffers on noise."""
         generator = Key()("check").torch()
         inputs = [
             torch.randn(3, *x.shape[1:], generator=generator).to(x.device)
@@ -161,6 +180,26 @@ class Program:
                 self.work += value.numel() // samples * weight[0].numel()
 
 
+@contextmanager
+def _traceable_len(module: nn.Module) -> Iterator[None]:
+    """``x.view(len(x), -1)`` is common, and the built-in ``len`` cannot return a traced value."""
+
+    def traced(value: Any) -> Any:
+        if isinstance(value, fx.Proxy):
+            return value.tracer.create_proxy("call_function", len, (value,), {})
+        return len(value)
+
+    scopes = [getattr(layer.forward, "__globals__", {}) for layer in module.modules()]
+    scopes = [scope for scope in scopes if "len" not in scope]
+    for scope in scopes:
+        scope["len"] = traced
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            scope.pop("len", None)
+
+
 def _effects(output: Any, tensors: Stacked) -> list[Tensor]:
     outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
     total: Any = sum(tensor.sin().sum() for tensor in outputs)
@@ -170,22 +209,3 @@ def _effects(output: Any, tensors: Stacked) -> list[Tensor]:
         gradients = torch.autograd.grad(total, moving, allow_unused=True, materialize_grads=True)
     floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
     return list(map_tensors(Tensor.detach, [*outputs, *gradients, *floats]))
-
-
-def _pool_before_relu(graph: fx.Graph, root: nn.Module) -> None:
-    """max(relu(x)) is relu(max(x)), gradients included, and the second touches fewer values."""
-
-    def kind(node: Any) -> Any:
-        if node.op == "call_module":
-            layer = root.get_submodule(node.target)
-            return type(layer) if layer_rule(layer) else None
-        return None if node.kwargs.get("return_indices") else node.target
-
-    for pool in list(graph.nodes):
-        if kind(pool) in (nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d) and pool.args:
-            relu: Any = pool.args[0]
-            if kind(relu) in (nn.ReLU, F.relu, torch.relu) and len(relu.users) == 1 and relu.args:
-                pool.replace_all_uses_with(relu)
-                pool.update_arg(0, relu.args[0])
-                relu.update_arg(0, pool)
-                pool.append(relu)

@@ -41,7 +41,7 @@ class Stack:
         names = trainable_names(fits[0], model)
         weights = like_weights([model.initial | fit.weights for fit in fits])
         earlier = [fit.optimizer or {} for fit in fits]
-        changing = {
+        changing: dict[str, Any] = {
             "weights": weights,
             "steps": torch.tensor([e.get("steps", 0) for e in earlier], dtype=torch.float64),
             "loss": torch.zeros(len(fits), device=device),
@@ -104,12 +104,12 @@ class Stack:
             for name, weight, gradient in zip(self.trainable, moving, found, strict=False):
                 if gradient is None and name not in reached:
                     continue
-                if (gradient := self._with_extras(name, weight, gradient)) is None:
+                if (whole := self._with_extras(name, weight, gradient)) is None:
                     continue
                 if rates:
-                    self._adam(name, weight, gradient, *rates)
+                    self._adam(name, weight, whole, *rates)
                 else:
-                    self._sgd(name, weight, gradient)
+                    self._sgd(name, weight, whole)
             for name, x, gradient in taped:
                 self.weights[name].baddbmm_(gradient.contiguous().mT, x, alpha=-self.train.lr)
 

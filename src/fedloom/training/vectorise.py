@@ -24,7 +24,7 @@ _ROUND_BY_POSITION = frozenset(
     __pow__ __rpow__ rsqrt lerp addcmul addcdiv logaddexp sinh cosh atan2 smooth_l1_loss huber_loss
     binary_cross_entropy_with_logits kl_div cosine_similarity normalize norm cdist""".split()  # noqa: SIM905
 )
-"""On a CPU these round differently in a vector register and in the scalar loop for the remainder."""
+"""On a CPU these can round differently in a vector register and in the loop for the remainder."""
 
 
 class _Beneath(torch.autograd.Function):
@@ -56,7 +56,7 @@ def _beneath(mapped: Tensor, function: Callable[..., Any], *trees: Any) -> Any:
         result.append(function(*with_tensors(trees, tensors)))
         return tuple(tensors_in(result))
 
-    outputs = _Beneath.apply(flat, mapped, *tensors_in(trees))
+    outputs = _Beneath.apply(flat, mapped, *tensors_in(trees))  # type: ignore[no-untyped-call]
     return with_tensors(result[0], outputs)
 
 
