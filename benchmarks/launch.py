@@ -242,4 +242,4 @@ def _idx_folder(text: str) -> Path:
 
 
 def _tail(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-30:])
+    return "\n".join(log.read_text(errors="replace").splitlines()[-80:])

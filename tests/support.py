@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedloom.data.dataset import Dataset, Schema, Split
+from fedloom.data.dataset import Dataset, Split
+from fedloom.data.schema import Schema
 from fedloom.engine.predictors import owners
 from fedloom.engine.rounds import Engine, Progress
 from fedloom.engine.runtime import InProcess

@@ -83,7 +83,7 @@ def test_a_terminal_gets_a_progress_bar(cli, file, tmp_path, monkeypatch):
         ("partition.alpha=0.1", "partition.kind: say which kind 'alpha' is meant for"),
         ("partition.clients=201", "partition.clients"),
         ("clients_per_round=5", "clients_per_round: 5 is more than the 4 clients"),
-        ("data.source=nowhere.npz", "data.source: there is no"),
+        ("data.source=nowhere.npz", "data.source: there is no file"),
         ("model.name=nets.py:Net", "model.name: there is no file"),
         ("model.head=fc9", "model.head: there is no layer 'fc9'"),
         ("rounds.every=1", "rounds.every"),

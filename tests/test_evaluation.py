@@ -8,8 +8,9 @@ from pytest import approx
 from sklearn import metrics
 from support import ledger_of, run_small, small
 
-from fedloom.data.dataset import Dataset, Schema, Split
+from fedloom.data.dataset import Dataset, Split
 from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.data.tasks import MultiLabel, SingleLabel
 from fedloom.methods import Central, FedAvg, Gossip, HierFAvg, Local
 

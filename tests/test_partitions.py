@@ -1,14 +1,20 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fedloom
 from fedloom import InputError
-from fedloom.data.dataset import Dataset, Schema, Split
+from fedloom.data.dataset import Dataset, Split
+from fedloom.data.schema import Schema
 from fedloom.data.stratify import stratified_split
+from fedloom.experiment.assemble import split_data
 from fedloom.keys import Key
 from fedloom.partitions.clients import make_clients
 from fedloom.partitions.settings import PartitionSettings
+from fedloom.partitions.skew import measure_skew
 
 
 def split(samples=1000, seed=0, **settings):
@@ -19,7 +25,7 @@ def split(samples=1000, seed=0, **settings):
 
 
 @given(
-    st.sampled_from(["iid", "dirichlet", "classes", "shards"]),
+    st.sampled_from(["iid", "dirichlet", "classes", "shards", "quantity"]),
     st.integers(5, 200),
     st.sampled_from([0, 0.25]),
     st.sampled_from([0, 0.1]),
@@ -88,3 +94,97 @@ def test_a_stratified_sample_keeps_the_shares(sizes, share):
     assert sorted([*chosen, *rest]) == list(range(len(labels)))
     expected = np.array(sizes) * size / len(labels)
     assert np.abs(np.bincount(labels[chosen], minlength=len(sizes)) - expected).max() < 2.5
+
+
+def test_quantity_skews_sizes_and_not_labels():
+    counts = split(20_000, kind="quantity", clients=10, alpha=0.5, min_samples=200)[1]
+    assert counts.sum(1).max() > 10 * counts.sum(1).min() >= 2000
+    assert np.abs(counts / counts.sum(1, keepdims=True) - 0.1).max() < 0.08
+
+
+def arrays(samples=120, **more):
+    rng = np.random.default_rng(0)
+    return {"features": rng.normal(size=(samples, 3)), "labels": np.arange(samples) % 3} | more
+
+
+def test_groups_become_named_clients_with_test_samples_of_their_own(tmp_path):
+    data = arrays(groups=np.repeat(["site10", "Lyon", "lyon ", "Lyon", "site2", "Oslo"], 20))
+    experiment = {
+        "rounds": 1,
+        "partition": {"kind": "group", "exclude": ["oslo"]},
+        "method": {"name": "hierfavg"},
+        "topology": {"edges": {"west": ["LYON"], "rest": ["site2", "site10"]}},
+    }
+    run = fedloom.run(experiment, tmp_path, data=data, progress=False)
+    assert dict(zip(run.details["clients"], run.details["sizes"], strict=True)) == {
+        "Lyon": pytest.approx(48, abs=2),
+        "site2": pytest.approx(16, abs=1),
+        "site10": pytest.approx(16, abs=1),
+    }
+    assert run.summary["local_accuracy_source"] == "group test samples"
+    assert list(run.details["client_accuracy"]) == ["Lyon", "site2", "site10"]
+
+
+@pytest.mark.parametrize("kind", ["iid", "dirichlet", "group"])
+def test_rows_that_are_kept_together_never_straddle_a_held_out_share(kind):
+    rng = np.random.default_rng(0)
+    patients = rng.integers(0, 100, 400)
+    sites = np.where(rng.random(400) < 0.05, 3, patients % 3)
+    partition = {"kind": kind, "clients": 4, "local_test": 0.2, "validation": 0.2}
+    data = arrays(400, together=patients, groups=sites)
+    dataset, clients = split_data(fedloom.Experiment(partition=partition), data)
+    sides = [set(dataset.test.together)]
+    for shares in (clients.local_test, clients.validation, clients.train):
+        sides.append(set(dataset.train.together[np.concatenate(list(shares.values()))]))
+    assert sum(map(len, sides)) == len(set(patients))
+    assert len(dataset.test) == pytest.approx(80, abs=5)
+
+
+def test_a_partitions_lists_give_the_same_clients_again(tmp_path):
+    experiment = {"partition": {"kind": "dirichlet", "clients": 5}, "data": {"train_limit": 70}}
+    drawn = fedloom.partition(experiment, tmp_path / "a", data=arrays())
+    lists = json.loads((tmp_path / "a" / "clients.json").read_text())
+    expected = [np.bincount(np.array(rows) % 3, minlength=3).tolist() for rows in lists.values()]
+    assert drawn.summary["class_counts"] == expected
+    experiment["partition"] = {"kind": "file", "file": str(tmp_path / "a" / "clients.json")}
+    assert fedloom.partition(experiment, tmp_path / "b", data=arrays()).summary == drawn.summary
+    assert (tmp_path / "b" / "split.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_client_with_no_data_is_skipped_and_counted(tmp_path):
+    np.savez(tmp_path / "lists.npz", a=np.arange(60), b=np.array([]), c=np.arange(50, 120))
+    experiment = {"rounds": 1, "partition": {"kind": "file", "file": str(tmp_path / "lists.npz")}}
+    run = fedloom.run(experiment, tmp_path / "run", data=arrays(), progress=False)
+    assert (run.details["clients"], run.summary["empty_clients"]) == (["a", "c"], 1)
+    assert "1 clients have no data" in (tmp_path / "run" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[[0, 120]]", "client '0' lists 120, but the training rows are 0 to 119"),
+        ('{"a": [-1]}', "client 'a' lists -1"),
+        ('{"a": [0.5]}', "lists 0.5"),
+        ('{"a": [0], "A": [1]}', "listed twice"),
+        ("[0, 1]", "needs a list of row numbers"),
+        ("0,1\n", "neither JSON"),
+    ],
+)
+def test_bad_index_lists_are_refused(tmp_path, text, cause):
+    (tmp_path / "lists.json").write_text(text)
+    experiment = {"partition": {"kind": "file", "file": str(tmp_path / "lists.json")}}
+    with pytest.raises(InputError, match=cause):
+        fedloom.partition(experiment, tmp_path / "out", data=arrays())
+
+
+def test_skew_is_measured_against_chance():
+    counts = np.array([[3000, 0], [0, 1000]])
+    skew = measure_skew(counts, counts.sum(1), np.random.default_rng(0))
+    assert (skew["label_distance"], skew["size_gini"], skew["classes_per_client"]) == (0.5, 0.25, 1)
+    assert 0 < skew["label_distance_by_chance"] < 0.02
+
+
+def test_partition_never_writes_over_other_files(tmp_path):
+    (tmp_path / "summary.json").write_text("{}")
+    with pytest.raises(InputError, match="holds other files"):
+        fedloom.partition({}, tmp_path, data=arrays())

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedloom import Fit, Forward, Gradient, Weights
-from fedloom.data.dataset import Schema, Split
+from fedloom.data.dataset import Split
 from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.data.tasks import MultiLabel, SingleLabel
 from fedloom.keys import Key, seeded
 from fedloom.models.catalogue import ModelSettings

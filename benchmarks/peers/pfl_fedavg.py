@@ -7,6 +7,8 @@ if __name__ == "__main__":
     offline.require()
 
 import dataclasses
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -104,7 +106,10 @@ def main() -> None:
         send_metrics_to_platform=False,
     )
     if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()
+        # Gloo's threads sometimes abort the process while the interpreter shuts down.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -8,22 +8,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fedloom.api import demo as demo
+    from fedloom.api import export as export
+    from fedloom.api import init as init
+    from fedloom.api import partition as partition
+    from fedloom.api import predict as predict
     from fedloom.api import run as run
     from fedloom.conformance import check_method as check_method
     from fedloom.engine.contract import *  # noqa: F403
     from fedloom.errors import InputError as InputError
     from fedloom.errors import RunError as RunError
     from fedloom.experiment.catalogue import catalogue as catalogue
+    from fedloom.experiment.predict import Predictions as Predictions
     from fedloom.experiment.results import Run as Run
     from fedloom.experiment.settings import Experiment as Experiment
 else:
     _EXPORTS = {
-        "api": "demo run",
+        "api": "demo export init partition predict run",
         "conformance": "check_method",
         "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
         "Phase Stage State Step Sum Trained Weights",
         "errors": "InputError RunError",
         "experiment.catalogue": "catalogue",
+        "experiment.predict": "Predictions",
         "experiment.results": "Run",
         "experiment.settings": "Experiment",
     }

@@ -157,9 +157,9 @@ def held_out_data_decides_nothing(trial: Trial) -> None:
     """The test set and the clients' test shares get other labels and inputs."""
     world = trial.assembly().world
     train, test = world.dataset.train, world.dataset.test
-    inputs, labels = train.inputs.copy(), train.labels.copy()
+    inputs, labels = train.inputs[:].copy(), train.labels.copy()
     for rows in world.clients.local_test.values():
-        inputs[rows], labels[rows] = train.inputs[0], train.labels[0]
+        inputs[rows], labels[rows] = train.inputs[:1], train.labels[0]
     dataset = replace(
         world.dataset,
         train=replace(train, inputs=inputs, labels=labels),

@@ -1,7 +1,8 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Writing files safely: a crash leaves the old content or the new, and text stays text."""
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,3 +21,9 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet will not take for a formula."""
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if risky and not re.fullmatch(r"[+-]?[0-9.]+", text) else text

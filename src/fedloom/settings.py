@@ -27,8 +27,9 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, table: Any) -> Any:
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
         for key, value in table.items() if isinstance(table, Mapping) else ():
-            field = cls.model_fields.get(key)
+            field = fields.get(key)
             if field is None and cls.model_config["extra"] == "forbid":
                 raise key_error(key, f"unknown key. {cls._hint(key)}")
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
@@ -41,7 +42,7 @@ class Settings(BaseModel):
         for name, field in cls.model_fields.items():
             if key in getattr(field.annotation, "model_fields", ()):
                 return f"Did you mean '{name}.{key}'?"
-        return suggest(key, cls.model_fields)
+        return suggest(key, (field.alias or name for name, field in cls.model_fields.items()))
 
 
 def key_error(key: str, problem: str) -> PydanticCustomError:

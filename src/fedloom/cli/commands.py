@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that ``--help`` is quick."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,7 @@ import typer
 
 import fedloom
 from fedloom.errors import InputError
-from fedloom.report.text import outcome, printable
+from fedloom.report.text import outcome, printable, skew
 
 app = typer.Typer(
     help="A federated-learning workbench.",
@@ -27,6 +29,8 @@ Assignments = Annotated[
 Workers = Annotated[int | None, typer.Option(help="Processes. By default, one for each core.")]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train.")]
 Runtime = Annotated[str, typer.Option(metavar="local", help="Where steps run.")]
+Folder = Annotated[Path, typer.Argument(help="A finished run's folder.")]
+Client = Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each has its own.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Replace the run that is in the folder.")]
 
 
@@ -34,6 +38,25 @@ Restart = Annotated[bool, typer.Option("--restart", help="Replace the run that i
 def demo(out: Out = Path("runs/demo")) -> None:
     """Train on the bundled digits, with no download, and write a report."""
     _conclude(fedloom.demo(out))
+
+
+@app.command()
+def init(
+    data: Annotated[str, typer.Argument(help="A file, a folder, or a name from the catalogue.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
+        "experiment.toml"
+    ),
+    label: Annotated[
+        list[str] | None, typer.Option(help="A table's label column. Repeat it for several.")
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="A table's column of sites.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Look at your data, and write a commented experiment file that suits it."""
+    named = {"data.label": label[0] if label and not label[1:] else label, "data.group": group}
+    overrides = {key: value for key, value in named.items() if value} | _overrides(assignments)
+    print(printable(fedloom.init(data, out, overrides=overrides)))
+    print(printable(f"Wrote {out}. Next: fedloom run {shlex.quote(str(out))} --out runs/first"))
 
 
 @app.command()
@@ -52,6 +75,46 @@ def run(
     _conclude(
         fedloom.run(file, out, overrides=overrides, workers=workers, device=device, restart=restart)
     )
+
+
+@app.command()
+def partition(
+    file: File,
+    out: Out,
+    assignments: Assignments = None,
+    workers: Annotated[int | None, typer.Option(hidden=True)] = None,
+    device: Annotated[str, typer.Option(hidden=True)] = "auto",
+    runtime: Annotated[str, typer.Option(hidden=True)] = "local",
+) -> None:
+    """Split the data, and measure and draw the split, with no training."""
+    split = fedloom.partition(file, out, overrides=_overrides(assignments))
+    lines = *split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"
+    print(printable("\n".join(lines)))
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="Samples, in a form like the training data's.")
+    ],
+    client: Client = None,
+) -> None:
+    """Label new samples, as CSV: id, label, and a probability for each class."""
+    predictions = fedloom.predict(folder, inputs, client=client)
+    for note in predictions.notes:
+        print(printable(note), file=sys.stderr)
+    predictions.write_csv(sys.stdout)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .safetensors or .pt2 file.")],
+    client: Client = None,
+) -> None:
+    """Write the model so that it loads without fedloom."""
+    print(printable(f"Wrote {fedloom.export(folder, out, client=client)}"))
 
 
 @app.command("list")

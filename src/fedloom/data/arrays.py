@@ -1,51 +1,89 @@
-"""Arrays under MedMNIST's keys become a checked data set."""
+"""Arrays under MedMNIST's keys, as a source."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from fedloom.data.dataset import Array, Dataset, Schema, Split, row_blocks
-from fedloom.data.limits import MAX_CLASSES
+from fedloom.data.dataset import Array, Split
+from fedloom.data.schema import Schema
+from fedloom.data.source import Source
 from fedloom.errors import InputError
+from fedloom.settings import parse
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_INPUTS = "images", "features", "inputs"
 
 
-def from_arrays(arrays: Mapping[str, Array], origin: str) -> Dataset:
-    train, test = (_split(arrays, name, origin) for name in ("train", "test"))
-    validation = _split(arrays, "val", origin) if "val_labels" in arrays else None
-    splits = list(filter(None, (train, test, validation)))
-    if len({split.inputs.shape[1:] for split in splits}) > 1:
-        shapes = " and ".join(str(split.inputs.shape[1:]) for split in splits)
-        raise InputError(f"{origin}: the splits' samples differ in shape: {shapes}")
-    count = max(int(split.labels.max()) for split in splits) + 1
-    names = arrays.get("class_names", np.arange(min(count, MAX_CLASSES)))
-    if count > len(names):
-        raise InputError(f"{origin}: a label is {count - 1}, but there are {len(names)} classes")
-    fixed = "train_images" in arrays and train.inputs.dtype == np.uint8
-    schema = Schema(
-        classes=tuple(map(str, names)),
-        shape=train.inputs.shape[1:],
-        task="single-label",
-        mean=(0.0,) if fixed else None,
-        std=(255.0,) if fixed else None,
+def from_arrays(given: Mapping[str, Array], origin: str) -> Source:
+    """Keys are ``train_images`` (or ``_features``), ``_labels``, ``_groups`` and ``_together``.
+
+    ``val_`` and ``test_`` are optional, and so is ``class_names``. Images and features have their
+    channels last, and grey images need no such axis. ``_inputs`` have theirs first already.
+    """
+    arrays = {plain_key(key): array for key, array in given.items()}
+    names = [name for name in ("val", "test") if any(key.startswith(f"{name}_") for key in arrays)]
+    splits = {name: _split(arrays, name, origin) for name in ("train", *names)}
+    inputs = splits["train"].inputs
+    schema: dict[str, object] = {}
+    if "class_names" in arrays:
+        schema["classes"] = (
+            text_of(arrays["class_names"], f"{origin}: class_names").ravel().tolist()
+        )
+    pictures = "train_images" in arrays or ("train_inputs" in arrays and len(inputs.shape) > 3)
+    if pictures and inputs.dtype in (np.uint8, np.uint16):
+        schema["bits"] = 8 * inputs.dtype.itemsize
+    return Source(origin, splits, parse(Schema, schema, f"{origin}: class_names"))
+
+
+def plain_key(key: str) -> str:
+    """A key in lower case, with its split's usual name. Keys with no split are training data."""
+    key = key.strip().lower()
+    split, _, kind = key.partition("_")
+    if key in (*_INPUTS, "labels", "groups", "together"):
+        return f"train_{key}"
+    return f"{SPLIT_NAMES[split]}_{kind}" if split in SPLIT_NAMES else key
+
+
+def channels_first(array: Array, kind: str) -> Array:
+    if array.ndim == 1 or (kind == "images" and array.ndim == 3):
+        return array[:, None]
+    return array if kind == "inputs" else np.moveaxis(array, -1, 1)
+
+
+def text_of(array: Array, what: str) -> Array:
+    """Names as trimmed strings. Whole numbers lose a decimal point that their type gave them."""
+    if array.dtype.kind == "f":
+        if len(bad := np.flatnonzero(~np.isfinite(array))):
+            raise InputError(f"{what}: row {bad[0]} has no value")
+        array = array.astype(np.int64) if (array == array.round()).all() else array
+    text = (
+        np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array.astype(str)
     )
-    return Dataset(train, test, validation, schema)
+    return np.char.strip(text)
 
 
 def _split(arrays: Mapping[str, Array], name: str, origin: str) -> Split:
-    key = f"{name}_images" if f"{name}_images" in arrays else f"{name}_features"
-    if key not in arrays or f"{name}_labels" not in arrays:
+    kind = next((kind for kind in _INPUTS if f"{name}_{kind}" in arrays), None)
+    if kind is None or f"{name}_labels" not in arrays:
         raise InputError(
             f"{origin} needs {name}_images (or {name}_features) and {name}_labels. "
             f"It has: {', '.join(arrays) or 'nothing'}."
         )
-    inputs, labels = arrays[key], arrays[f"{name}_labels"].reshape(-1)
-    if len(inputs) != len(labels) or not len(labels):
-        raise InputError(f"{origin}: {key} has {len(inputs)} rows and its labels {len(labels)}")
-    if labels.dtype.kind not in "iu" or labels.min() < 0:
-        raise InputError(f"{origin}: {name}_labels must be whole numbers from 0")
-    for rows in row_blocks(inputs) if inputs.dtype.kind == "f" else ():
-        if len(bad := np.argwhere(~np.isfinite(inputs[rows]))):
-            raise InputError(f"{origin}: row {rows.start + bad[0, 0]} of {key} is not finite")
-    grey = key.endswith("images") and inputs.ndim == 3
-    inputs = inputs[:, None] if grey else np.moveaxis(inputs, -1, 1)
-    return Split(inputs, labels.astype(np.int64), arrays.get(f"{name}_groups"))
+    inputs = arrays[f"{name}_{kind}"]
+    if inputs.dtype.kind not in "biuf" or not inputs.ndim or 0 in inputs.shape[1:]:
+        raise InputError(f"{origin}: {name}_{kind} must hold numbers, with a row for each sample")
+    beside: dict[str, Array] = {}
+    for part in ("labels", "groups", "together"):
+        if (array := arrays.get(f"{name}_{part}")) is None:
+            continue
+        what = f"{origin}: {name}_{part}"
+        array = np.asarray(array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array)
+        if array.shape[:1] != inputs.shape[:1] or array.ndim > (2 if part == "labels" else 1):
+            raise InputError(f"{what} has shape {array.shape}, but there are {len(inputs)} samples")
+        numbers = part == "labels" and array.dtype.kind in "biuf"
+        beside[part] = array if numbers else text_of(array, what)
+    return Split(channels_first(inputs, kind), **beside)

@@ -1,49 +1,70 @@
 """A data set in memory: raw arrays, and the schema that says what they mean."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedloom.data.schema import Schema
 from fedloom.data.tasks import MultiLabel, SingleLabel, Task
-from fedloom.settings import Settings
 
 Array = NDArray[Any]
 Rows = NDArray[np.int64]
 
 
-class Schema(Settings):
-    """What all parties agree on before training. What is left out is read from the data."""
+class Selection:
+    """Some rows of an array that is too large to copy."""
 
-    classes: tuple[str, ...] | None = None
-    """The names of the classes, in the order of the model's outputs."""
-    shape: tuple[int, ...] | None = None
-    """The shape of one sample, channels first."""
-    task: Literal["single-label", "multi-label"] | None = None
-    """Whether a sample has one class or any number of labels."""
-    mean: tuple[float, ...] | None = None
-    """Subtracted from the inputs: one value, or one for each channel or feature."""
-    std: tuple[float, ...] | None = None
-    """Divides the inputs, likewise."""
+    def __init__(self, array: "Array | Selection", rows: Rows) -> None:
+        self._array, self._rows = array, rows
+        self.shape: tuple[int, ...] = (len(rows), *array.shape[1:])
+        self.dtype: np.dtype[Any] = array.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: Rows | slice) -> Array:
+        return np.asarray(self._array[self._rows[rows]])
 
 
 @dataclass(frozen=True)
 class Split:
     """Samples as they were read: unscaled, in their own type, channels first."""
 
-    inputs: Array
+    inputs: Array | Selection
     labels: Array
     groups: Array | None = None
+    """Whose sample each is."""
+    together: Array | None = None
+    """Samples that share a value stay on one side of every held-out share."""
+    origins: Rows | None = None
+    """For a selection, the rows of the source's split that it holds."""
+
+    @property
+    def numbers(self) -> Rows:
+        return np.arange(len(self)) if self.origins is None else self.origins
+
+    def renumbered(self) -> "Split":
+        return replace(self, origins=None)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Rows) -> "Split":
-        groups = None if self.groups is None else self.groups[rows]
-        return Split(self.inputs[rows], self.labels[rows], groups)
+        mapped = isinstance(self.inputs, np.memmap | Selection)
+        inputs = Selection(self.inputs, rows) if mapped else self.inputs[rows]
+        groups, together = (None if a is None else a[rows] for a in (self.groups, self.together))
+        return Split(
+            inputs,
+            self.labels[rows],
+            groups,
+            together,
+            rows if self.origins is None else self.origins[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +75,12 @@ class Dataset:
     test: Split
     validation: Split | None
     schema: Schema
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()
+    augment: tuple[str, ...] = ()
+    source_rows: int | None = None
+    """The length of the source's training split, before anything was held out."""
+    learnt: tuple[str, ...] = ()
+    """The keys of the schema whose values were found by looking at all the clients' data."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -75,7 +101,7 @@ class Dataset:
         """A hash of the content, which does not depend on where it was read from."""
         digest = hashlib.sha256(self.schema.model_dump_json(exclude_none=True).encode())
         for split in filter(None, (self.train, self.test, self.validation)):
-            for array in (split.inputs, split.labels, split.groups):
+            for array in (split.inputs, split.labels, split.groups, split.together):
                 if array is None:
                     continue
                 digest.update(f"{array.dtype.str}{array.shape}".encode())
@@ -89,7 +115,7 @@ def task_of(schema: Schema) -> Task:
     return kind(len(schema.classes or ()))
 
 
-def row_blocks(array: Array, values: int = 1 << 22) -> list[slice]:
+def row_blocks(array: Array | Selection, values: int = 1 << 22) -> list[slice]:
     """Slices that cover the rows, so that a pass over a large array needs little memory."""
-    step = max(1, values // max(1, array[:1].size))
+    step = max(1, values // max(1, math.prod(array.shape[1:])))
     return [slice(start, start + step) for start in range(0, len(array), step)]

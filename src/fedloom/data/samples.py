@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.data.dataset import Rows, Schema, Split, task_of
+from fedloom.data.augment import draw_moves, moved
+from fedloom.data.dataset import Array, Rows, Split, task_of
+from fedloom.data.schema import Schema
 from fedloom.keys import Key
 
 
@@ -19,6 +21,8 @@ class Samples:
     _split: Split = field(repr=False)
     _rows: Rows = field(repr=False)
     _schema: Schema = field(repr=False)
+    _augment: tuple[str, ...] = ()
+    _moves: Rows | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, split: Split, schema: Schema) -> "Samples":
@@ -28,14 +32,15 @@ class Samples:
         return len(self._rows)
 
     def __getitem__(self, which: slice | Rows | Tensor) -> "Samples":
-        return replace(
-            self, _rows=self._rows[which.numpy() if isinstance(which, Tensor) else which]
-        )
+        index = which.numpy() if isinstance(which, Tensor) else which
+        moves = None if self._moves is None else self._moves[index]
+        return Samples(self._split, self._rows[index], self._schema, self._augment, moves)
 
     @property
     def x(self) -> Tensor:
         """The inputs, scaled, in float32, channels first."""
-        return scale(torch.from_numpy(self._split.inputs[self._rows]), self._schema)
+        raw = np.asarray(self._split.inputs[self._rows])
+        return scale(raw if self._moves is None else moved(raw, self._moves), self._schema)
 
     @property
     def y(self) -> Tensor:
@@ -50,20 +55,29 @@ class Samples:
 
     def shuffled(self, key: Key) -> "Samples":
         """The samples as one epoch of training meets them."""
-        return self[key.numpy().permutation(len(self))]
+        samples = self[key.numpy().permutation(len(self))]
+        if not self._augment:
+            return samples
+        shape = self._split.inputs.shape[1:]
+        return replace(
+            samples, _moves=draw_moves(self._augment, len(self), shape, key("moves").numpy())
+        )
 
     def isolated(self) -> "Samples":
         """A copy from which nobody else's rows can be reached."""
         return replace(self, _split=self._split[self._rows], _rows=np.arange(len(self)))
 
 
-def scale(raw: Tensor, schema: Schema) -> Tensor:
+def scale(raw: Array, schema: Schema) -> Tensor:
     """(raw - mean) / std as a new float32 tensor. The conversion comes first: float16 overflows."""
-    x = raw.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    x = torch.from_numpy(raw.astype(np.float32, order="C"))
     if schema.mean and any(schema.mean):
         x.sub_(_by_channel(schema.mean, x.ndim))
     if schema.std:
         x.div_(_by_channel(schema.std, x.ndim))
+        if schema.columns is not None:
+            # A table's empty cell becomes its column's mean.
+            x.nan_to_num_()
     return x
 
 

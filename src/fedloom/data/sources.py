@@ -1,60 +1,83 @@
-"""The ``[data]`` table, and the choice of a reader for its source."""
+"""The choice of a reader for the data that an experiment names or is given."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from pydantic import PositiveInt
-
+from fedloom.data import huggingface
 from fedloom.data.arrays import from_arrays
-from fedloom.data.dataset import Dataset, Split
-from fedloom.data.digits import read_digits
+from fedloom.data.catalogue import CATALOGUE, in_catalogue, read_catalogued
+from fedloom.data.dataset import Dataset
+from fedloom.data.folders import folder_source
 from fedloom.data.idx import idx_files, read_idx
 from fedloom.data.npz import read_npz
-from fedloom.data.stratify import stratified_split
+from fedloom.data.objects import object_source
+from fedloom.data.prepare import prepare
+from fedloom.data.settings import DataSettings
+from fedloom.data.source import Source
 from fedloom.errors import InputError
 from fedloom.keys import Key
-from fedloom.settings import Settings
+from fedloom.settings import suggest
 
-CATALOGUE = {"digits": "1,797 handwritten digits of 8 x 8 pixels, bundled with scikit-learn"}
-
-
-class DataSettings(Settings):
-    source: str | None = None
-    """A name from the catalogue, or a path relative to the experiment file."""
-    train_limit: PositiveInt | None = None
-    """Train on a seeded, stratified sample of this size."""
-    test_limit: PositiveInt | None = None
-    """Test on a seeded, stratified sample of this size."""
-
-
-def in_catalogue(source: str) -> bool:
-    return source.lower() in CATALOGUE
+_TABLE_KEYS = "label", "group", "keep_together", "split", "id", "image", "ignore", "categorical"
 
 
 def load_data(settings: DataSettings, key: Key, given: object = None) -> Dataset:
-    dataset = given if isinstance(given, Dataset) else _read(settings.source)
-
-    def limited(split: Split, limit: int | None, name: str) -> Split:
-        if limit is None or limit >= len(split):
-            return split
-        strata = dataset.task.strata(split.labels)
-        return split[stratified_split(strata, limit, key("limit", name).numpy())[0]]
-
-    return replace(
-        dataset,
-        train=limited(dataset.train, settings.train_limit, "train"),
-        test=limited(dataset.test, settings.test_limit, "test"),
+    if isinstance(given, Dataset):
+        return given
+    data = locate(settings.source) if given is None else given
+    return prepare(
+        _read(Path(data) if given is not None and isinstance(data, str) else data, settings),
+        settings,
+        key,
     )
 
 
-def _read(source: str | None) -> Dataset:
+def locate(source: str | None) -> Path | str:
+    """A path that exists, or a name in the catalogue."""
     if source is None:
         raise InputError("data.source: this key is required")
     if in_catalogue(source):
-        return from_arrays(read_digits(), source)
-    path = Path(source)
-    if path.is_dir():
-        return from_arrays({key: read_idx(file) for key, file in idx_files(path).items()}, source)
-    if path.is_file():
-        return from_arrays(read_npz(path), source)
-    raise InputError(f"data.source: there is no file or folder {path}")
+        return source
+    if not (path := Path(source)).exists():
+        nearest = suggest(path.name, CATALOGUE)
+        hint = nearest if nearest.startswith("Did") and not path.suffix else "See `fedloom list`."
+        raise InputError(
+            f"data.source: there is no file or folder {path}, nor such a data set. {hint}"
+        )
+    return path
+
+
+def is_table(data: object) -> bool:
+    if isinstance(data, Path):
+        return not data.is_dir() and data.suffix.lower() not in (".npz", ".npy")
+    return any(
+        kind.__name__ == "DataFrame" and "pandas" in kind.__module__ for kind in type(data).__mro__
+    )
+
+
+def is_huggingface(data: object) -> bool:
+    return huggingface.is_saved(data) if isinstance(data, Path) else huggingface.is_object(data)
+
+
+def _read(data: object, settings: DataSettings) -> Source:
+    if is_table(data):
+        # pandas is slow to import, and most runs do without it.
+        from fedloom.data.tables import table_source
+
+        return table_source(data, settings)
+    if is_huggingface(data):
+        return huggingface.huggingface_source(data, settings)
+    for key in _TABLE_KEYS:
+        if getattr(settings, key):
+            raise InputError(
+                f"data.{key}: this names a table's column, and the source is not a table. Arrays "
+                "have train_labels, train_groups and train_together; folders have their levels."
+            )
+    if isinstance(data, str):
+        return from_arrays(read_catalogued(data), data)
+    if not isinstance(data, Path):
+        return object_source(data)
+    if not data.is_dir():
+        return from_arrays(read_npz(data), str(data))
+    if files := idx_files(data):
+        return from_arrays({key: read_idx(file) for key, file in files.items()}, str(data))
+    return folder_source(data, settings.declared)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.engine.channels import Collect, Sum
-from fedloom.engine.method import Method, Phase, Stage, State
+from fedloom.engine.method import Method, Phase, Stage
 from fedloom.engine.net import Net
 from fedloom.engine.node import Node
 from fedloom.engine.rounds import Engine, Progress
@@ -24,8 +26,10 @@ class _Scaling(Method):
     outward: dict[str, list[str]]
     levels_in: list[list[str]]
     levels_out: list[list[str]]
+    described: Schema
+    learnt: set[str]
 
-    moments = Sum()
+    sums = Sum()
     scaling = Collect()
 
     def finish(self, net: Net) -> list[Phase]:
@@ -33,31 +37,44 @@ class _Scaling(Method):
         return gather + [Phase(self.spread, level) for level in self.levels_out]
 
     def gather(self, node: Node) -> None:
-        shape = node.model.shape
-        sums = torch.zeros(3, shape[0], dtype=torch.float64)
-        for batch in node.data.batches(max(1, (1 << 20) // torch.Size(shape).numel())):
-            x = batch.x.double().transpose(0, 1).flatten(1)
-            known = ~x.isnan()
-            x = x.nan_to_num()
-            sums += torch.stack([known.sum(1), x.sum(1), x.square().sum(1)])
-        if below := node.total(self.moments):
+        # Which classes and categories a node has is told by the counts and sums that are not zero.
+        sums = moments(node.data), node.data.class_counts() if "classes" in self.learnt else ()
+        if below := node.total(self.sums):
             sums = plus(sums, below.sum)
         if node.name in self.inward:
-            node.send(self.moments, self.inward[node.name], sums)
+            node.send(self.sums, self.inward[node.name], sums)
         else:
-            node.state.update(_from_sums(sums))
+            node.state["mean"], node.state["std"] = standardising(sums[0], self.described)
+            node.state["learnt"] = self.described.model_dump_json(include=self.learnt)
 
     def spread(self, node: Node) -> None:
         scaling = node.receive(self.scaling) or node.state
         node.send(self.scaling, self.outward.get(node.name, ()), scaling)
 
 
-def _from_sums(sums: torch.Tensor) -> State:
+def moments(samples: Samples) -> torch.Tensor:
+    """By channel, the count, the sum and the sum of squares of the values that are not empty."""
+    shape = samples[:0].x.shape[1:]
+    sums = torch.zeros(3, shape[0], dtype=torch.float64)
+    for batch in samples.batches(max(1, (1 << 20) // shape.numel())):
+        x = batch.x.double().transpose(0, 1).flatten(1)
+        known = ~x.isnan()
+        x = x.nan_to_num()
+        sums += torch.stack([known.sum(1), x.sum(1), x.square().sum(1)])
+    return sums
+
+
+def standardising(sums: torch.Tensor, schema: Schema) -> tuple[list[float], list[float]]:
+    """The mean and the deviation. A table's features of 0 and 1 are left as they are."""
     count = sums[0].clamp(min=1)
     mean = sums[1] / count
     std = (sums[2] / count - mean.square()).clamp(min=0).sqrt()
     # A constant feature keeps its scale. Below this share of its mean, the deviation is rounding.
-    return {"mean": mean, "std": std.where(std > 1e-7 * mean.abs(), 1.0)}
+    std = std.where(std > 1e-7 * mean.abs(), 1.0)
+    if schema.columns is not None:
+        numeric = torch.tensor([each for column in schema.columns for each in column.numeric])
+        mean, std = mean.where(numeric, 0.0), std.where(numeric, 1.0)
+    return mean.tolist(), std.tolist()
 
 
 def with_scaling(world: World, progress: Progress, record: Callable[[str], None]) -> World:
@@ -78,14 +95,22 @@ def with_scaling(world: World, progress: Progress, record: Callable[[str], None]
     outward: dict[str, list[str]] = {}
     for name, source in sources.items():
         outward.setdefault(source, []).append(name)
-    method = _Scaling(inward=inward, outward=outward, levels_in=levels_in, levels_out=levels_out)
+    method = _Scaling(
+        inward=inward,
+        outward=outward,
+        levels_in=levels_in,
+        levels_out=levels_out,
+        described=world.dataset.schema,
+        learnt=set(world.dataset.learnt),
+    )
     setup = replace(
         world, method=method, stages=(Stage("scaling", 1, method),), topology=topology, parts=()
     )
     exchange = Progress(ledger=progress.ledger)
     Engine(setup, InProcess(setup), exchange, record).finish()
     agreed = exchange.states[root].open()["method"]
-    return scaled(world, agreed["mean"].tolist(), agreed["std"].tolist())
+    schema = world.dataset.schema
+    return scaled(world, list(schema.mean or agreed["mean"]), list(schema.std or agreed["std"]))
 
 
 def scaled(world: World, mean: list[float], std: list[float]) -> World:

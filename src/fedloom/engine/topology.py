@@ -9,7 +9,8 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from fedloom.errors import InputError
-from fedloom.settings import Settings, look_up, suggest
+from fedloom.partitions.clients import find_clients
+from fedloom.settings import Settings, look_up
 
 SERVER = "server"
 Role = Literal["server", "edge", "client"]
@@ -89,7 +90,8 @@ def make_topology(layout: Layout, clients: Names, settings: TopologySettings) ->
 def _edges(clients: Names, settings: TopologySettings) -> dict[str, Names]:
     edges, count = settings.edges, len(clients)
     if isinstance(edges, dict):
-        return _named_edges(clients, {edge: tuple(map(str, its)) for edge, its in edges.items()})
+        named = {e: find_clients(f"topology.edges.{e}", its, clients) for e, its in edges.items()}
+        return _named_edges(clients, {edge: tuple(its) for edge, its in named.items()})
     if isinstance(edges, int):
         if edges > count:
             raise InputError(f"topology.edges: {edges} edges are more than the {count} clients")
@@ -107,8 +109,7 @@ def _named_edges(clients: Names, edges: dict[str, Names]) -> dict[str, Names]:
             raise InputError(f"topology.edges.{edge}: an edge needs clients, and a name of its own")
         for name in names:
             if name not in unplaced:
-                hint = "It is listed twice." if name in clients else suggest(name, unplaced)
-                raise InputError(f"topology.edges.{edge}: no client '{name}' is left. {hint}")
+                raise InputError(f"topology.edges.{edge}: client '{name}' is listed twice")
             del unplaced[name]
     if unplaced:
         raise InputError(f"topology.edges: client '{next(iter(unplaced))}' is under no edge")

@@ -58,6 +58,8 @@ class World:
     shared_influence: frozenset[str] = frozenset()
     """The clients whose data has reached every node through the scaling of the inputs."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    notes: tuple[str, ...] = ()
+    """Choices that were made for the user, which the run tells."""
     pace: Pace = Pace()
     strict: bool = False
     """Send all mail and state through the codec, and give each node a copy of its own data."""
@@ -103,5 +105,5 @@ class World:
         rows = shares.get(name, np.empty(0, np.int64))
         if shares and name == self.topology.server and not self.topology.children[name]:
             rows = np.unique(np.concatenate(list(shares.values())))
-        samples = Samples(self.dataset.train, rows, self.dataset.schema)
+        samples = Samples(self.dataset.train, rows, self.dataset.schema, self.dataset.augment)
         return samples.isolated() if self.strict else samples

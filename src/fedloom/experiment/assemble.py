@@ -1,7 +1,7 @@
 """From settings to a world. Every refusal happens here, before anything is written."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,8 +19,11 @@ from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key, seeded
 from fedloom.methods import METHODS
 from fedloom.models.model import Model
+from fedloom.models.pretrained import starting_weights
 from fedloom.partitions.clients import Clients, make_clients
-from fedloom.settings import parse
+from fedloom.partitions.kinds import KINDS
+from fedloom.partitions.settings import PartitionSettings
+from fedloom.settings import look_up, parse
 from fedloom.training.requests import TrainSettings
 
 
@@ -46,24 +49,38 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
     method = given.method or experiment.method.build()
     experiment = _completed(experiment, given, method)
     place = choose_device(device)
-    key = Key()(experiment.seed)
     dataset, clients = split_data(experiment, given.data)
     cohort = experiment.clients_per_round
-    if cohort and cohort > len(clients.names) + len(clients.empty) + len(
-        experiment.partition.exclude
-    ):
-        raise InputError(
-            f"clients_per_round: {cohort} is more than the {len(clients.names)} clients"
-        )
-    shape, outputs, head = dataset.shape, dataset.task.outputs, experiment.model.head
+    count = len(clients.names) + len(clients.empty) + len(experiment.partition.exclude)
+    if cohort and cohort > count:
+        raise InputError(f"clients_per_round: {cohort} is more than the {count} clients")
+    partition = experiment.partition.model_copy(update={"clients": count})
+    experiment = experiment.model_copy(update={"partition": partition})
+    world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
+    return Assembly(experiment, world, _digests(experiment, given, world))
+
+
+def make_world(
+    experiment: Experiment,
+    method: Method,
+    module: nn.Module | None,
+    dataset: Dataset,
+    clients: Clients,
+) -> World:
+    key, settings = Key()(experiment.seed), experiment.model
+    shape, outputs = dataset.shape, dataset.task.outputs
+    notes = list(dataset.notes)
     with seeded(key("model")):
-        module = experiment.model.build(shape, outputs) if given.model is None else given.model
-        model = Model(module, shape, outputs, head)
+        module = settings.build(shape, outputs) if module is None else module
+        model = Model(module, shape, outputs, settings.head)
+        if settings.weights is not None:
+            weights, adapted = starting_weights(settings.weights, model)
+            model, notes = model.starting_at(weights), notes + adapted
         if (network := method.network(model)) is not None:
             model = Model(network, shape, outputs)
     if not model.parameters:
         raise InputError("model: it has no parameters to train")
-    world = World(
+    return World(
         method=method,
         stages=stages_of(method, experiment.rounds),
         model=model,
@@ -73,17 +90,24 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
         train=experiment.train,
         key=key,
         secret=Key(),
-        cohort_size=cohort,
-        device=place,
+        cohort_size=experiment.clients_per_round,
+        notes=tuple(notes),
     )
-    return Assembly(experiment, world, _digests(experiment, given, world))
 
 
 def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Clients]:
-    partition = experiment.partition
+    partition = _partition(experiment)
+    look_up("partition.kind", partition.kind, KINDS)
     key = Key()(experiment.seed if partition.seed is None else partition.seed)
     dataset = load_data(experiment.data, key("data"), data)
     return dataset, make_clients(dataset, partition, key("partition"))
+
+
+def _partition(experiment: Experiment) -> PartitionSettings:
+    """A table that names its sites is split by them, unless the experiment says otherwise."""
+    partition = experiment.partition
+    by_site = experiment.data.group and not partition.model_fields_set & {"kind", "clients"}
+    return partition.model_copy(update={"kind": "group" if by_site else _plain(partition.kind)})
 
 
 def stages_of(method: Method, rounds: int) -> tuple[Stage, ...]:
@@ -111,9 +135,9 @@ def _completed(experiment: Experiment, given: Given, method: Method) -> Experime
     table["train"] = parse(TrainSettings, defaults | asked, "train").model_dump()
     name = _plain(experiment.method.name) if given.method is None else _name_of(method)
     table["method"] = {"name": name} | method.model_dump(mode="json", exclude_none=True)
-    table["partition"]["kind"] = _plain(experiment.partition.kind)
+    table["partition"]["kind"] = _partition(experiment).kind
     if given.model is not None:
-        head = {"head": experiment.model.head} if experiment.model.head else {}
+        head = experiment.model.model_dump(include={"head", "weights"})
         table["model"] = {"name": f"<{type(given.model).__name__}>"} | head
     elif not usercode.names_a_file(experiment.model.name):
         options = experiment.model.architecture().model_dump(mode="json")
@@ -144,6 +168,12 @@ def _digests(experiment: Experiment, given: Given, world: World) -> dict[str, st
             (type(m).__name__, m.extra_repr(), _plain_values(m)) for m in given.model.modules()
         ]
         parts["model"] += [f"{code}{layers}".encode(), encode(world.model.initial)]
+    if experiment.model.weights:
+        parts["model"].append(encode(world.model.initial))
+    if experiment.partition.kind == "file":
+        parts["partition"] = [
+            name.encode() + r.tobytes() for name, r in world.clients.train.items()
+        ]
     if experiment.method.name.startswith("<"):
         parts["method"].append(usercode.digest_of_classes(map(type, world.methods)).encode())
     return digests | {k: hashlib.sha256(b"\0".join(v)).hexdigest() for k, v in parts.items() if v}

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.data.sources import CATALOGUE
+from fedloom.data.catalogue import CATALOGUE
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import MODELS
-from fedloom.partitions.kinds import KINDS
+from fedloom.partitions.kinds import KINDS, Deal
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import Settings
 
@@ -26,7 +26,10 @@ def catalogue() -> dict[str, dict[str, Entry]]:
         "methods": {name: _entry(kind, kind, kind.model_fields) for name, kind in METHODS.items()},
         "models": {name: _entry(kind, kind, kind.model_fields) for name, kind in MODELS.items()},
         "partitions": {
-            n: _entry(kind.deal, PartitionSettings, kind.keys) for n, kind in KINDS.items()
+            n: _entry(
+                kind.deal if isinstance(kind, Deal) else kind.read, PartitionSettings, kind.keys
+            )
+            for n, kind in KINDS.items()
         },
         "data sets": {name: Entry(description, {}) for name, description in CATALOGUE.items()},
     }

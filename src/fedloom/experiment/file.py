@@ -2,14 +2,15 @@
 
 import copy
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedloom import usercode
-from fedloom.data.sources import in_catalogue
+from fedloom.data.catalogue import in_catalogue
 from fedloom.errors import InputError
 from fedloom.experiment.settings import Experiment
+from fedloom.models.pretrained import names_a_path
 from fedloom.settings import parse
 
 ExperimentLike = Experiment | Mapping[str, Any] | Path | str
@@ -72,9 +73,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
-    for section, key in (("data", "source"), ("model", "name"), ("method", "name")):
+    is_path: dict[str, Callable[[str], bool]] = {
+        "data.source": lambda text: not in_catalogue(text),
+        "partition.file": lambda text: True,
+        "model.name": usercode.names_a_file,
+        "model.weights": lambda text: names_a_path(text, folder),
+        "method.name": usercode.names_a_file,
+    }
+    for dotted, test in is_path.items():
+        section, key = dotted.split(".")
         values = table.get(section)
-        if isinstance(values, dict) and isinstance(values.get(key), str | Path):
-            text = str(values[key])
-            if usercode.names_a_file(text) if key == "name" else not in_catalogue(text):
-                values[key] = str((folder / Path(text).expanduser()).absolute())
+        value = values.get(key) if isinstance(values, dict) else None
+        if isinstance(value, Path) or (isinstance(value, str) and test(value)):
+            table[section][key] = str((folder / Path(value).expanduser()).absolute())

@@ -19,7 +19,14 @@ from fedloom.keys import Key
 FORMAT = 1
 RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures")
 """What a finished run has, and an unfinished one has not."""
-_PROGRESS = ("checkpoint", "metrics.jsonl", "ledger.jsonl", "experiment.toml", "code")
+_PROGRESS = (
+    "checkpoint",
+    "metrics.jsonl",
+    "ledger.jsonl",
+    "experiment.toml",
+    "start.safetensors",
+    "code",
+)
 _RECORD, _LOCK, _SECRET = "run.json", ".lock", ".secret-key"
 
 

@@ -6,10 +6,11 @@ from typing import Any
 from fedloom import usercode
 from fedloom.experiment.settings import flattened
 
-_FREE = ("rounds", "data.source", "evaluate.every")
-"""Settings that may change when a run goes on. The data is compared by its content."""
+_FREE = ("rounds", "data.source", "partition.file", "model.weights", "evaluate.every")
+"""Settings that may change when a run goes on. Files are compared by their content."""
 _CONTENT = {
     "data": "the data",
+    "partition": "the partition file",
     "model": "the model's code or weights",
     "method": "the method's code",
 }

@@ -54,17 +54,23 @@ def headline(scores: dict[str, Scores], keys: tuple[str, ...] | None = _EACH_ROU
     }
 
 
+def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict as safetensors needs it: contiguous, and sharing no memory."""
+    tensors = module.state_dict().items()
+    return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors}
+
+
 def write_results(
     path: Path, engine: Engine, scores: dict[str, Scores], notebook: Notebook, notes: list[str]
 ) -> None:
     world, progress, test = engine.world, engine.progress, scores["test"]
     if not world.method.personal:
-        tensors = owners(world, progress, ())[0].predictor(world).state_dict()
-        own = {k: t.clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
-        write_atomically(path / "model.safetensors", safetensors.torch.save(own))
+        tensors = tensors_of(owners(world, progress, ())[0].predictor(world))
+        write_atomically(path / "model.safetensors", safetensors.torch.save(tensors))
     details = {
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,
+        "sizes": [len(rows) for rows in world.clients.train.values()],
         "class_counts": world.clients.class_counts(world.dataset).tolist(),
         "client_accuracy": test.local,
         "confusion": test.confusion.tolist(),

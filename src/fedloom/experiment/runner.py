@@ -19,6 +19,7 @@ from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.folder import RESULTS, RunFolder
 from fedloom.experiment.identity import differences
 from fedloom.experiment.observer import Observer
+from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.files import write_atomically
 from fedloom.runtimes.local import available_cores, local_runtime, one_thread
@@ -90,9 +91,11 @@ def _prepare(
     stages = stages_of(assembly.world.method, record["settings"]["rounds"])
     world = replace(assembly.world, stages=stages, secret=folder.secret())
     checkpoints.journal("metrics.jsonl")
+    if not begun:
+        save_recipe(folder.path, experiment, world)
     if notebook.scaling is not None:
         return scaled(world, *notebook.scaling)
-    if world.dataset.schema.std is None:
+    if world.dataset.schema.std is None or "columns" in world.dataset.learnt:
         world = with_scaling(world, progress, checkpoints.journal("ledger.jsonl").write)
         schema = world.dataset.schema
         notebook.scaling = [list(schema.mean or ()), list(schema.std or ())]
@@ -166,7 +169,7 @@ class _Session:
 
     def _tell_notes(self) -> None:
         world = self._engine.world
-        notes = list(world.dataset.notes)
+        notes = list(world.notes)
         if world.clients.empty:
             notes.append(f"{len(world.clients.empty)} clients have no data, and take no part.")
         if world.shared_influence:

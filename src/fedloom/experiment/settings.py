@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PositiveInt
 
 from fedloom import usercode
-from fedloom.data.sources import DataSettings
+from fedloom.data.settings import DataSettings
 from fedloom.engine.evaluation import EvaluateSettings
 from fedloom.engine.method import Method
 from fedloom.engine.topology import TopologySettings

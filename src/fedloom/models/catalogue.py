@@ -58,6 +58,17 @@ class Cnn(Architecture):
         return small.cnn(shape, outputs, self.width, self.hidden)
 
 
+class Cnn1d(Architecture):
+    """Three convolutions along time, then the mean over it: for windows of sensor readings."""
+
+    axes = 2
+    width: Channels = 32
+    """The channels of the first convolution. Each later one has twice as many."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.cnn1d(shape, outputs, self.width)
+
+
 class ResNet18(Architecture):
     """ResNet-18, with BatchNorm."""
 
@@ -74,6 +85,7 @@ MODELS: dict[str, type[Architecture]] = {
     "mlp": Mlp,
     "lenet5": LeNet5,
     "cnn": Cnn,
+    "cnn1d": Cnn1d,
     "resnet18": ResNet18,
 }
 
@@ -87,6 +99,8 @@ class ModelSettings(Settings):
     """A built-in network, or a class of your own, as in nets.py:MyNet."""
     head: str | None = None
     """The layer that is the head. By default, the last linear one."""
+    weights: str | None = None
+    """Starting weights: a safetensors file, or a model on the Hugging Face hub."""
 
     @property
     def options(self) -> dict[str, Any]:

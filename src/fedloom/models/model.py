@@ -62,6 +62,9 @@ class Model:
             tensors[name].copy_(tensor)
         return module
 
+    def starting_at(self, weights: Mapping[str, Tensor]) -> "Model":
+        return Model(self.build(weights), self.shape, self.outputs, self.head_layer)
+
     def probe(self, samples: int) -> Tensor:
         """Random inputs of the right shape."""
         return torch.randn(samples, *self.shape, generator=Key()("probe").torch())

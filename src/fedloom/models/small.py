@@ -26,6 +26,13 @@ def cnn(shape: tuple[int, ...], outputs: int, width: int, hidden: int) -> nn.Mod
     return _network(layers, 2 * width * (shape[1] // 4) * (shape[2] // 4), (hidden,), outputs)
 
 
+def cnn1d(shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
+    layers = _stage(1, nn.Conv1d(shape[0], width, 7, padding=3), nn.MaxPool1d(2))
+    layers |= _stage(2, nn.Conv1d(width, 2 * width, 5, padding=2), nn.MaxPool1d(2))
+    layers |= _stage(3, nn.Conv1d(2 * width, 4 * width, 3, padding=1), nn.AdaptiveAvgPool1d(1))
+    return _network(layers, 4 * width, (), outputs)
+
+
 def _stage(number: int, convolution: nn.Module, pool: nn.Module) -> dict[str, nn.Module]:
     return {f"conv{number}": convolution, f"relu{number}": nn.ReLU(), f"pool{number}": pool}
 

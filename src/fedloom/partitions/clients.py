@@ -1,15 +1,18 @@
 """The clients of a run, and the rows that each trains, validates and tests on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from fedloom.data.dataset import Dataset, Rows
-from fedloom.data.stratify import stratified_order
+from fedloom.data.dataset import Array, Dataset, Rows
+from fedloom.data.labels import fold
+from fedloom.data.stratify import held_out
 from fedloom.errors import InputError
 from fedloom.keys import Key
-from fedloom.partitions.kinds import KINDS
+from fedloom.partitions import given
+from fedloom.partitions.kinds import KINDS, Deal
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import look_up, suggest
 
@@ -37,41 +40,84 @@ class Clients:
         return np.stack([dataset.task.counts(labels[rows]) for rows in self.train.values()])
 
 
+def find_clients(key: str, asked: Iterable[str | int], names: Iterable[str]) -> list[str]:
+    """The clients that the setting ``key`` names, in any letter case."""
+    known = {fold(name): name for name in names}
+    for name in map(str, asked):
+        if fold(name) not in known:
+            raise InputError(f"{key}: there is no client '{name}'. {suggest(name, known.values())}")
+    return [known[fold(str(name))] for name in asked]
+
+
 def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Clients:
     kind = look_up("partition.kind", settings.kind, KINDS)
-    if settings.clients > len(dataset.train):
-        raise InputError(
-            f"partition.clients: {settings.clients} clients are more than the "
-            f"{len(dataset.train)} training samples. Lower it."
+    strata, together = dataset.task.strata(dataset.train.labels), dataset.train.together
+    if isinstance(kind, Deal):
+        hands = _dealt(kind, strata, together, settings, key)
+    else:
+        hands = kind.read(dataset, settings)
+    for name in find_clients("partition.exclude", settings.exclude, hands):
+        hands.pop(name, None)
+    train = {name: np.sort(rows) for name, rows in hands.items() if len(rows)}
+    if not train:
+        raise InputError("partition: no client with data is left")
+    sizes = {name: len(rows) for name, rows in train.items()}
+    # The test share is cut first, so that asking for a validation share leaves it as it was.
+    local_test, validation = (
+        _cut(
+            {name: round(share * size) for name, size in sizes.items()},
+            train,
+            strata,
+            together,
+            key(purpose),
         )
-    strata = dataset.task.strata(dataset.train.labels)
-    dealt = kind.deal(strata, settings, key("deal").numpy())
-    hands = _without({str(i): rows for i, rows in enumerate(dealt)}, settings.exclude)
-    clients = Clients({}, empty=tuple(name for name, rows in hands.items() if not len(rows)))
-    for name, rows in hands.items():
-        if len(rows):
-            _hold_out(clients, name, np.sort(rows), strata, settings, key)
-    if not clients.train:
-        raise InputError("partition.exclude: no client with data is left")
-    return clients
+        if share
+        else {}
+        for purpose, share in (("test", settings.local_test), ("validation", settings.validation))
+    )
+    group_test = {}
+    if settings.kind.strip().lower() == "group" and dataset.test.groups is not None:
+        tests = {fold(name): rows for name, rows in given.rows_by_name(dataset.test.groups).items()}
+        group_test = {name: tests[fold(name)] for name in train if fold(name) in tests}
+    return Clients(
+        train, validation, local_test, group_test, tuple(n for n in hands if n not in train)
+    )
 
 
-def _without(hands: dict[str, Rows], exclude: tuple[str | int, ...]) -> dict[str, Rows]:
-    excluded = set(map(str, exclude))
-    for name in sorted(excluded - hands.keys()):
-        raise InputError(f"partition.exclude: there is no client '{name}'. {suggest(name, hands)}")
-    return {name: rows for name, rows in hands.items() if name not in excluded}
+def _dealt(
+    kind: Deal, strata: Rows, together: Array | None, settings: PartitionSettings, key: Key
+) -> dict[str, Rows]:
+    """Rows that are kept together are dealt as one, by the class of the first."""
+    blocks = None if together is None else list(given.rows_by_name(together).values())
+    labels = strata if blocks is None else strata[[rows[0] for rows in blocks]]
+    if settings.clients > len(labels):
+        units = "training samples" if blocks is None else "values of data.keep_together"
+        raise InputError(
+            f"partition.clients: {settings.clients} clients are more than the {len(labels)} "
+            f"{units}. Lower it."
+        )
+    hands = kind.deal(labels, settings, key("deal").numpy())
+    if blocks is not None:
+        hands = [np.concatenate([blocks[block] for block in hand]) for hand in hands]
+    return {str(number): rows for number, rows in enumerate(hands)}
 
 
-def _hold_out(
-    clients: Clients, name: str, rows: Rows, strata: Rows, settings: PartitionSettings, key: Key
-) -> None:
-    """The test share is cut first, so that asking for a validation share leaves it as it was."""
-    size = len(rows)
-    if settings.local_test or settings.validation:
-        rows = rows[stratified_order(strata[rows], key("hold out", name).numpy())]
-    shares = (settings.local_test, clients.local_test), (settings.validation, clients.validation)
-    for share, held in shares:
-        if share and (count := min(max(1, round(share * size)), len(rows) - 1)):
-            held[name], rows = np.sort(rows[:count]), rows[count:]
-    clients.train[name] = np.sort(rows)
+def _cut(
+    sizes: dict[str, int], train: dict[str, Rows], strata: Rows, together: Array | None, key: Key
+) -> dict[str, Rows]:
+    """Move a share of each client's rows out of ``train``. Every client keeps something."""
+    shares = {}
+    for name, rows in train.items():
+        own = None if together is None else together[rows]
+        held, kept = held_out(strata[rows], sizes[name], own, key(name).numpy())
+        shares[name], train[name] = rows[held], rows[kept]
+    if together is not None:
+        # A patient of two sites cannot be tested at one while the other trains on them.
+        trained = set(together[np.concatenate(list(train.values()))].tolist())
+        for name, rows in shares.items():
+            back = np.array([value in trained for value in together[rows].tolist()], bool)
+            shares[name], train[name] = (
+                rows[~back],
+                np.sort(np.concatenate([train[name], rows[back]])),
+            )
+    return {name: rows for name, rows in shares.items() if len(rows)}

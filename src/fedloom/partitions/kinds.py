@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedloom.data.dataset import Rows
+from fedloom.data.dataset import Dataset, Rows
 from fedloom.errors import InputError
+from fedloom.partitions import given
 from fedloom.partitions.settings import PartitionSettings
 
 Rng = np.random.Generator
@@ -69,18 +70,34 @@ def shards(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
     return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
 
 
+def quantity(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
+    """Uniform draws of unequal size: the clients' shares come from Dirichlet(alpha)."""
+    shares = rng.dirichlet(np.full(settings.clients, settings.alpha))
+    bounds = rng.multinomial(len(labels), shares).cumsum()[:-1]
+    return _topped_up(np.split(rng.permutation(len(labels)), bounds), settings)
+
+
 @dataclass(frozen=True)
-class Kind:
+class Deal:
     deal: Callable[[Rows, PartitionSettings, Rng], list[Rows]]
-    keys: tuple[str, ...] = ()
-    """The settings that only this kind reads."""
+    keys: tuple[str, ...]
+    """The settings that it reads."""
 
 
-KINDS = {
-    "iid": Kind(iid),
-    "dirichlet": Kind(dirichlet, ("alpha", "min_samples")),
-    "classes": Kind(classes, ("classes_per_client",)),
-    "shards": Kind(shards, ("shards_per_client",)),
+@dataclass(frozen=True)
+class Lookup:
+    read: Callable[[Dataset, PartitionSettings], dict[str, Rows]]
+    keys: tuple[str, ...]
+
+
+KINDS: dict[str, Deal | Lookup] = {
+    "iid": Deal(iid, ("clients",)),
+    "dirichlet": Deal(dirichlet, ("clients", "alpha", "min_samples")),
+    "classes": Deal(classes, ("clients", "classes_per_client")),
+    "shards": Deal(shards, ("clients", "shards_per_client")),
+    "quantity": Deal(quantity, ("clients", "alpha", "min_samples")),
+    "group": Lookup(given.group, ()),
+    "file": Lookup(given.file, ("file",)),
 }
 
 

@@ -22,6 +22,8 @@ class PartitionSettings(Settings):
     """The number of classes that a client holds."""
     shards_per_client: PositiveInt = 2
     """The number of shards that a client holds."""
+    file: str | None = None
+    """A JSON or .npz file, relative to the experiment file."""
     local_test: Share = 0.0
     """The share of each client's samples that is held out for local_accuracy."""
     validation: Share = 0.0
@@ -35,7 +37,12 @@ class PartitionSettings(Settings):
     def _check(self) -> Self:
         if self.local_test + self.validation >= 1:
             raise key_error("local_test", "with validation, it leaves nothing to train on")
-        particular = self.model_fields_set & {"alpha", "classes_per_client", "shards_per_client"}
+        particular = self.model_fields_set & {
+            "alpha",
+            "file",
+            "classes_per_client",
+            "shards_per_client",
+        }
         if particular and "kind" not in self.model_fields_set:
             raise key_error("kind", f"say which kind '{min(particular)}' is meant for")
         return self

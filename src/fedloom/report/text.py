@@ -34,3 +34,15 @@ def outcome(summary: dict[str, Any]) -> str:
         f"worst class {percent(summary['worst_class_accuracy'])} ({summary['classes'][worst]}), "
         f"{size(summary['bytes']['total'])} sent."
     )
+
+
+def skew(summary: dict[str, Any]) -> str:
+    measures = summary["skew"]
+    return (
+        f"{len(summary['clients']):,} clients hold {measures['smallest']:,} to "
+        f"{measures['largest']:,} samples (median {measures['median']:,g}, Gini "
+        f"{measures['size_gini']:.2f}), and {measures['classes_per_client']:.1f} of "
+        f"{len(summary['classes'])} classes on average.\nTheir label shares are "
+        f"{measures['label_distance']:.2f} from the overall ones in total variation, where chance "
+        f"alone gives {measures['label_distance_by_chance']:.2f}."
+    )

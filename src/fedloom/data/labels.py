@@ -1,0 +1,140 @@
+"""From labels as a source writes them to the targets of a task."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from fedloom.data.dataset import Array, Split
+from fedloom.data.limits import MAX_CLASSES
+from fedloom.data.source import Source
+from fedloom.errors import InputError
+from fedloom.settings import suggest
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers by value, so that site2 comes before site10."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]{1,18})", fold(name))
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+def fold(name: str) -> str:
+    """What two spellings of a name share, if they differ in case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def with_targets(
+    source: Source, declared: tuple[str, ...] | None
+) -> tuple[dict[str, Split], tuple[str, ...]]:
+    """The splits with class numbers, or rows of 0 and 1, and the names of the classes."""
+    splits, own = source.splits, source.schema.classes
+    kinds = {(split.labels.dtype.kind == "U", split.labels.shape[1:]) for split in splits.values()}
+    if len(kinds) > 1:
+        raise InputError(f"{source.origin}: the splits' labels differ in kind or in shape")
+    [(text, width)] = kinds
+    labels = {
+        name: split.labels
+        if text
+        else _whole_numbers(split.labels, f"{source.origin}: {name}_labels")
+        for name, split in splits.items()
+    }
+    if width:
+        targets, classes = _multi_label(source.origin, labels, own, declared)
+    else:
+        if not text:
+            labels, own = _named(source.origin, labels, own, declared)
+        targets, classes = _single_label(source.origin, labels, declared or own)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"{source.origin}: the labels make {len(classes):,} class{'es' * (len(classes) != 1)}, "
+            f"and a task needs from 2 to {MAX_CLASSES:,}. Are these the right labels?"
+        )
+    return {name: replace(split, labels=targets[name]) for name, split in splits.items()}, classes
+
+
+def _whole_numbers(labels: Array, what: str) -> Array:
+    if labels.dtype.kind == "f":
+        for wrong, problem in (
+            (~np.isfinite(labels), "has no label"),
+            (labels != labels.round(), "is not a whole number, and labels name classes"),
+        ):
+            if wrong.any():
+                raise InputError(f"{what}: row {np.argwhere(wrong)[0, 0]} {problem}")
+    return labels.astype(np.int64)
+
+
+def _named(
+    origin: str,
+    labels: dict[str, Array],
+    own: tuple[str, ...] | None,
+    declared: tuple[str, ...] | None,
+) -> tuple[dict[str, Array], tuple[str, ...] | None]:
+    """Numbers are positions in a list of names if there is one, and otherwise their own names."""
+    values = np.unique(np.concatenate(list(labels.values())))
+    if own is None and declared and not set(map(str, values)) & set(declared):
+        own = declared
+    if own is None:
+        # -1 beside 1 is a class of a two-class task. Elsewhere it marks a missing label.
+        signed = values.tolist() == [-1, 1]
+        limit, classes = 1 << 62, tuple(map(str, values))
+    else:
+        signed, limit, classes = False, len(own), own
+    for name, each in labels.items():
+        if not signed and len(bad := np.flatnonzero((each < 0) | (each >= limit))):
+            known = "a missing label" if own is None else f"none of the {limit} classes"
+            raise InputError(f"{origin}: row {bad[0]} of {name}_labels is {each[bad[0]]}, {known}")
+    names = np.array(classes)
+    return {
+        name: names[each if own else np.searchsorted(values, each)] for name, each in labels.items()
+    }, classes
+
+
+def _single_label(
+    origin: str, labels: dict[str, Array], classes: tuple[str, ...] | None
+) -> tuple[dict[str, Array], tuple[str, ...]]:
+    distinct = {name: np.unique(each, return_inverse=True) for name, each in labels.items()}
+    if classes is None:
+        spellings = {
+            fold(str(v)): str(v) for values, _ in reversed(distinct.values()) for v in values
+        }
+        classes = tuple(natural_order(filter(None, spellings.values())))
+    numbers = {fold(name): n for n, name in enumerate(classes)} | {
+        c: n for n, c in enumerate(classes)
+    }
+    targets = {}
+    for name, (values, inverse) in distinct.items():
+        found = [numbers.get(value, numbers.get(fold(value), -1)) for value in values.tolist()]
+        targets[name] = np.array(found, np.int64)[inverse]
+        if len(bad := np.flatnonzero(targets[name] < 0)):
+            value = str(labels[name][bad[0]])
+            if not value:
+                raise InputError(f"{origin}: row {bad[0]} of {name}_labels has no label")
+            raise InputError(
+                f"data.schema.classes: {origin} has the label '{value}', which is not listed. "
+                f"{suggest(value, classes)}"
+            )
+    return targets, classes
+
+
+def _multi_label(
+    origin: str,
+    labels: dict[str, Array],
+    own: tuple[str, ...] | None,
+    declared: tuple[str, ...] | None,
+) -> tuple[dict[str, Array], tuple[str, ...]]:
+    width = labels["train"].shape[1]
+    classes = declared or own or tuple(map(str, range(width)))
+    if len(classes) != width:
+        raise InputError(f"{origin}: the labels have {width} columns, but {len(classes)} are named")
+    for name, each in labels.items():
+        if len(bad := np.argwhere((each != 0) & (each != 1))):
+            raise InputError(f"{origin}: row {bad[0, 0]} of {name}_labels must hold only 0 and 1")
+    if own and set(own) == set(classes):
+        labels = {name: each[:, [own.index(c) for c in classes]] for name, each in labels.items()}
+    return labels, classes

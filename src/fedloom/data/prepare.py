@@ -1,0 +1,135 @@
+"""From a source to a checked data set with a test split and a schema."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.dataset import Dataset, Split, row_blocks, task_of
+from fedloom.data.labels import with_targets
+from fedloom.data.schema import Schema
+from fedloom.data.settings import DataSettings
+from fedloom.data.source import Source
+from fedloom.data.stratify import held_out, stratified_split
+from fedloom.data.tasks import Task
+from fedloom.errors import InputError
+from fedloom.keys import Key
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def prepare(source: Source, settings: DataSettings, key: Key) -> Dataset:
+    if not len(source.splits["train"]):
+        raise InputError(f"{source.origin} has no training samples")
+    source = replace(
+        source, splits={name: split.renumbered() for name, split in source.splits.items() if split}
+    )
+    _check_inputs(source)
+    splits, classes = with_targets(source, settings.declared.classes)
+    kind = "multi-label" if splits["train"].labels.ndim == 2 else "single-label"
+    schema = source.schema.model_copy(update={"classes": classes, "task": kind})
+    task, notes = task_of(schema), list(source.notes)
+    _check_apart(splits, settings)
+    if "test" not in splits:
+        splits["test"], splits["train"] = _made_test(splits["train"], task, settings, key)
+        apart = (
+            f", keeping rows of one {settings.keep_together} together"
+            if settings.keep_together
+            else ""
+        )
+        notes.append(
+            f"The data has no test split, so a seeded, stratified sample of "
+            f"{len(splits['test']):,} is held out{apart}."
+        )
+    for name, limit in (("train", settings.train_limit), ("test", settings.test_limit)):
+        if limit is not None and limit < len(splits[name]):
+            strata = task.strata(splits[name].labels)
+            splits[name] = splits[name][
+                stratified_split(strata, limit, key("limit", name).numpy())[0]
+            ]
+    dataset = Dataset(splits["train"], splits["test"], splits.get("val"), schema, tuple(notes))
+    dataset = source.finish(dataset)
+    if settings.augment and len(dataset.shape) != 3:
+        raise InputError(
+            f"data.augment: this is for images, and the samples have shape {dataset.shape}"
+        )
+    learnt = ["classes"] * (not source.schema.classes and not settings.declared.classes)
+    learnt += ["columns"] * (dataset.schema.columns is not None and not settings.declared.columns)
+    return replace(
+        dataset,
+        schema=_agreed(dataset, settings.declared),
+        augment=settings.augment,
+        source_rows=len(source.splits["train"]),
+        learnt=tuple(learnt),
+    )
+
+
+def check_finite(inputs: Any, what: str) -> None:
+    for rows in row_blocks(inputs) if inputs.dtype.kind == "f" else ():
+        block = inputs[rows]
+        sound = np.abs(block) <= _FLOAT32_MAX if block.itemsize > 4 else np.isfinite(block)
+        if not sound.all():
+            place = np.unravel_index(sound.argmin(), block.shape)
+            raise InputError(
+                f"{what}: row {rows.start + place[0]} holds {block[place]}. Every value must be a "
+                "finite number that fits in float32."
+            )
+
+
+def _check_inputs(source: Source) -> None:
+    train = source.splits["train"].inputs
+    for name, split in source.splits.items():
+        inputs = split.inputs
+        # Pixels of two types would not share one fixed scaling.
+        if inputs.shape[1:] != train.shape[1:] or (
+            source.schema.bits and inputs.dtype != train.dtype
+        ):
+            raise InputError(
+                f"{source.origin}: {name} samples are {inputs.shape[1:]} of {inputs.dtype}, but "
+                f"train samples are {train.shape[1:]} of {train.dtype}"
+            )
+        check_finite(inputs, f"{source.origin}: the {name} samples")
+
+
+def _check_apart(splits: dict[str, Split], settings: DataSettings) -> None:
+    train, test = splits["train"].together, splits["test"].together if "test" in splits else None
+    if train is not None and test is not None and len(both := np.intersect1d(train, test)):
+        raise InputError(
+            f"data.keep_together: '{both[0]}' has rows in both the training and the test split. "
+            "Mend the split, or remove the setting."
+        )
+
+
+def _made_test(train: Split, task: Task, settings: DataSettings, key: Key) -> tuple[Split, Split]:
+    strata = task.strata(train.labels)
+    if train.groups is not None:
+        # Each site then has test samples of its own.
+        strata = np.unique(train.groups, return_inverse=True)[1] * (task.outputs + 1) + strata
+    size = round(settings.test_share * len(train))
+    test, rest = held_out(strata, size, train.together, key("test split").numpy())
+    if not len(test):
+        cause = (
+            "data.keep_together: all rows share one value"
+            if train.together is not None
+            else "data: one sample is too few"
+        )
+        raise InputError(f"{cause}, so none can be held out for testing")
+    return train[test], train[rest]
+
+
+def _agreed(dataset: Dataset, declared: Schema) -> Schema:
+    """The data's own schema, checked against the declared one, with the declared scaling."""
+    found = dataset.schema.model_copy(update={"shape": dataset.shape})
+    for name in ("shape", "task", "bits"):
+        theirs, ours = getattr(declared, name), getattr(found, name)
+        if theirs is not None and theirs != ours:
+            raise InputError(f"data.schema.{name}: {theirs} is declared, but the data has {ours}")
+    mean, std = declared.mean or found.mean, declared.std or found.std
+    if std is None and found.bits:
+        mean, std = (0.0,), (2.0**found.bits - 1,)
+    for name, values in (("mean", mean), ("std", std)):
+        if values is not None and len(values) not in (1, dataset.shape[0]):
+            raise InputError(
+                f"data.schema.{name}: give 1 value or {dataset.shape[0]}, not {len(values)}"
+            )
+    return found.model_copy(update={"mean": mean, "std": std})

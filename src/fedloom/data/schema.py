@@ -1,0 +1,57 @@
+"""What a data set's samples and labels are: the ``[data.schema]`` table."""
+
+from typing import Literal, Self
+
+from pydantic import ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+from fedloom.settings import Settings, key_error
+
+
+class Column(Settings):
+    """A table's column that is an input: a number, or one of some categories."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str
+    categories: tuple[str, ...] | None = None
+    """Each is one feature, 0 or 1. An empty cell or another value sets none of them."""
+    gaps: bool = False
+    """For a number: a second feature is 1 where the cell is empty."""
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each of its features, whether it is a number, and so is standardised."""
+        return (
+            [True] + [False] * self.gaps
+            if self.categories is None
+            else [False] * len(self.categories)
+        )
+
+
+class Schema(Settings):
+    """What all parties agree on before training. What is left out is read from the data."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    classes: tuple[str, ...] | None = None
+    """The names of the classes, in the order of the model's outputs."""
+    shape: tuple[PositiveInt, ...] | None = None
+    """The shape of one sample, channels first. Image files are resized to it."""
+    task: Literal["single-label", "multi-label"] | None = None
+    """Whether a sample has one class or any number of labels."""
+    bits: Literal[8, 16] | None = None
+    """For images, the depth of a pixel."""
+    columns: tuple[Column, ...] | None = None
+    """For tables, the inputs, in the order of the features."""
+    mean: tuple[float, ...] | None = None
+    """Subtracted from the inputs: one value, or one for each channel or feature."""
+    std: tuple[PositiveFloat, ...] | None = None
+    """Divides the inputs, likewise."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.mean is None) != (self.std is None):
+            raise key_error("std" if self.mean else "mean", "mean and std must be given together")
+        if self.classes is not None and len(set(self.classes)) < len(self.classes):
+            raise key_error("classes", "a name is listed twice")
+        return self

@@ -1,0 +1,52 @@
+"""Labelling new samples with a finished run."""
+
+import csv
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedloom.data.dataset import Split
+from fedloom.data.samples import Samples
+from fedloom.data.unlabelled import read_unlabelled
+from fedloom.engine.predictors import logits_of
+from fedloom.errors import InputError
+from fedloom.experiment.reopen import Reopened
+from fedloom.files import spreadsheet_text
+from fedloom.keys import seeded
+
+
+@dataclass(frozen=True)
+class Predictions:
+    ids: list[str]
+    """File names, a table's ids, or row numbers from 0."""
+    labels: list[str]
+    """In a multi-label task, the labels above one half, joined by ``|``."""
+    probabilities: NDArray[np.float32]
+    """A row for each sample and a column for each class."""
+    classes: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def write_csv(self, file: TextIO) -> None:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["id", "label", *(f"p_{name}" for name in self.classes)])
+        for *texts, row in zip(self.ids, self.labels, self.probabilities, strict=True):
+            writer.writerow([*map(spreadsheet_text, texts), *(f"{p:.6g}" for p in row)])
+
+
+def predict(run: Reopened, data: Any, client: str | int | None) -> Predictions:
+    world, module = run.world, run.predictor(client)
+    schema, task, classes = world.dataset.schema, world.dataset.task, world.dataset.classes
+    new = read_unlabelled(data, run.experiment.data, schema)
+    if not (count := len(new.inputs)):
+        raise InputError("The input holds no samples")
+    with seeded(world.key("predict")):
+        logits = logits_of(module, Samples.of(Split(new.inputs, np.zeros(count)), schema), world)
+    decoded = task.decode(logits).numpy()
+    labels = [
+        classes[row] if not row.ndim else "|".join(classes[c] for c in np.flatnonzero(row))
+        for row in decoded
+    ]
+    ids = new.ids or [str(row) for row in range(count)]
+    return Predictions(ids, labels, task.probabilities(logits).numpy(), classes, new.notes)

@@ -1,0 +1,106 @@
+"""A finished run's models, from its folder alone: no training data is read."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+from torch import nn
+
+from fedloom import usercode
+from fedloom.data.dataset import Dataset, Split
+from fedloom.data.schema import Schema
+from fedloom.engine.predictors import owners
+from fedloom.engine.rounds import Progress
+from fedloom.engine.store import read_manifest
+from fedloom.engine.world import World
+from fedloom.errors import InputError
+from fedloom.experiment.assemble import Given, make_world
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.folder import RunFolder
+from fedloom.experiment.results import Run
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_atomically
+from fedloom.keys import seeded
+from fedloom.partitions.clients import Clients, find_clients
+
+_START = "start.safetensors"
+
+
+def save_recipe(path: Path, experiment: Experiment, world: World) -> None:
+    """Keep what the network is rebuilt from: the user's files, and the starting weights."""
+    for section, name in (("model", experiment.model.name), ("method", experiment.method.name)):
+        if usercode.names_a_file(name):
+            files = usercode.sources(f"{section}.name", name)
+            for file, text in files.items():
+                copy = path / "code" / section / file.relative_to(next(iter(files)).parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(copy, text)
+    write_atomically(path / _START, safetensors.torch.save(dict(world.model.initial)))
+
+
+@dataclass(frozen=True)
+class Reopened:
+    experiment: Experiment
+    world: World
+    progress: Progress
+
+    def predictor(self, client: str | int | None) -> nn.Module:
+        """The one model, or the model that ``client`` uses on its own data."""
+        world, names = self.world, self.world.clients.names
+        chosen = [] if client is None else find_clients("--client", [client], names)
+        if world.method.personal and not chosen:
+            raise InputError(
+                "Each client of this run has a model of its own. Choose one with --client: "
+                f"{', '.join(names[:10])}{', ...' if names[10:] else ''}"
+            )
+        [owner] = owners(world, self.progress, chosen)
+        try:
+            with seeded(world.key("predict")):
+                local = (
+                    world.method.local_predictor(owner.node(world))
+                    if world.method.personal
+                    else None
+                )
+                return owner.predictor(world) if local is None else local.eval()
+        except OSError as error:
+            raise InputError(f"The run's checkpoint cannot be read: {error}") from None
+
+
+def reopen(path: Path, given: Given) -> Reopened:
+    record = RunFolder(path).record()
+    if record is None:
+        raise InputError(f"{path} is not a run folder. Give the --out of `fedloom run`.")
+    if not (path / "summary.json").exists():
+        raise InputError(f"The run in {path} has not finished. Run it again to resume it.")
+    overrides = {}
+    for section, own in (("model", given.model), ("method", given.method)):
+        name = record["settings"][section]["name"]
+        if name.startswith("<") and own is None:
+            raise InputError(
+                f"This run's {section} was the Python object {name}. Pass it again, as "
+                f"{section}=..., or name its file in the experiment."
+            )
+        if usercode.names_a_file(name):
+            overrides[f"{section}.name"] = str(path / "code" / section / Path(name).name)
+    record["settings"]["model"].pop("weights", None)
+    experiment = read_experiment(record["settings"], overrides)
+    try:
+        details = Run(path).details
+        start = safetensors.torch.load_file(path / _START)
+        manifest = max((path / "checkpoint").glob("*.manifest"))
+        progress = Progress.from_data(read_manifest(manifest)["engine"])
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"The run in {path} is damaged or incomplete: {error}") from None
+    schema = Schema(**details["schema"])
+    empty = Split(np.empty((0, *(schema.shape or ()))), np.empty(0, np.int64))
+    clients = Clients(dict.fromkeys(details["clients"], np.empty(0, np.int64)))
+    method = given.method or experiment.method.build()
+    world = make_world(
+        experiment, method, given.model, Dataset(empty, empty, None, schema), clients
+    )
+    if {n: t.shape for n, t in start.items()} != {
+        n: t.shape for n, t in world.model.initial.items()
+    }:
+        raise InputError(f"This is not the network that the run in {path} trained")
+    return Reopened(experiment, replace(world, model=world.model.starting_at(start)), progress)

@@ -1,0 +1,165 @@
+"""A first experiment file that suits some data."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from fedloom.data.catalogue import in_catalogue
+from fedloom.data.dataset import Dataset
+from fedloom.data.samples import Samples
+from fedloom.data.sources import is_table, locate
+from fedloom.engine.scaling import moments, standardising
+from fedloom.errors import InputError
+from fedloom.experiment.assemble import split_data
+from fedloom.experiment.file import assign, read_experiment
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_atomically
+from fedloom.partitions.given import rows_by_name
+
+_COMMENTS = {
+    "clients_per_round": "drawn afresh in each round",
+    "data.label": "the column to predict",
+    "data.group": "whose row it is",
+    "data.keep_together": "rows that share this value never straddle training and test",
+    "data.split": "says train, val or test",
+    "data.id": "names the row, and is no input",
+    "data.image": "the column of image files",
+    "data.ignore": "columns that are not inputs",
+    "partition.kind": "iid, dirichlet, classes, shards, quantity, group or file",
+    "partition.alpha": "smaller is more skewed",
+    "model.name": 'see `fedloom list`, or name your own: "nets.py:MyNet"',
+    "train.optimizer": "or sgd, with a larger lr",
+    "train.epochs": "passes over a client's data in a round",
+    "method.name": "see `fedloom list`. local and central are the controls",
+    "evaluate.every": "the last round is always evaluated",
+}
+_SCHEMA_COMMENT = """\
+# Declared here, so that the run computes nothing from the clients' data but its training.
+# These values were read from all of it. Remove a key to have each run work it out."""
+
+
+def write_starter(source: str, out: Path, overrides: Mapping[str, Any]) -> str:
+    """Write the file, and return a description of the data."""
+    if out.exists():
+        raise InputError(f"{out} exists already. Remove it, or name another file with --out.")
+    experiment = read_experiment({"data": {"source": source}}, overrides)
+    data, found = experiment.table(defaults=False)["data"], locate(experiment.data.source)
+    if isinstance(found, Path) and is_table(found):
+        from fedloom.data.tables import suggest_settings
+
+        data = {"source": source} | suggest_settings(found, experiment.data) | data
+    dataset, _ = split_data(
+        read_experiment({"seed": experiment.seed, "data": data, "partition": {"clients": 1}})
+    )
+    table = _settings(dataset) | {"data": data | {"schema": _schema(dataset)}}
+    for key, value in overrides.items():
+        if key == "model.name":
+            table["model"] = {}
+        assign(table, key, value)
+    read_experiment(table)
+    if not in_catalogue(source):
+        nearby = Path(found).is_relative_to(out.absolute().parent.parent)
+        relative = Path(os.path.relpath(found, out.absolute().parent)).as_posix()
+        table["data"]["source"] = (
+            str(found) if not nearby else f"./{relative}" if in_catalogue(relative) else relative
+        )
+    description = _description(dataset)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, f"# {description}\n{_commented(table)}")
+    except OSError as error:
+        raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
+    return "\n".join([description, *dataset.notes])
+
+
+def _settings(dataset: Dataset) -> dict[str, Any]:
+    samples, groups = len(dataset.train), dataset.train.groups
+    units = samples if dataset.train.together is None else len(set(dataset.train.together))
+    clients = 0 if groups is None else len(rows_by_name(groups))
+    partition: dict[str, Any] = {"kind": "group"}
+    if clients < 2:
+        clients = max(1, min(10, units // 10))
+        partition = {"kind": "dirichlet", "clients": clients, "alpha": 1.0}
+    batch = 16 if samples / clients < 200 else 32
+    return {
+        "seed": 0,
+        "rounds": 20,
+        **({"clients_per_round": 50} if clients > 100 else {}),
+        "partition": partition,
+        "model": _model(dataset.shape),
+        "train": {
+            "optimizer": "adam",
+            "lr": 0.001,
+            "batch_size": batch,
+            # Small clients get several passes, so that a round has about ten steps.
+            "epochs": min(5, math.ceil(10 * batch * clients / samples)),
+        },
+        "method": {"name": "fedavg"},
+        "evaluate": {"every": 1},
+    }
+
+
+def _model(shape: tuple[int, ...]) -> dict[str, Any]:
+    if len(shape) not in (2, 3) or min(shape[1:]) < 8:
+        return {"name": "mlp"}
+    if len(shape) == 2:
+        return {"name": "cnn1d"}
+    if max(shape[1:]) <= 64:
+        return {"name": "lenet5"}
+    return {"name": "resnet18", "width": 16, "stem": "imagenet"}
+
+
+def _schema(dataset: Dataset) -> dict[str, Any]:
+    schema = dataset.schema
+    if schema.std is None:
+        mean, std = standardising(moments(Samples.of(dataset.train, schema)), schema)
+        # Three digits of the deviation serve as well as all, and tell less of any one sample.
+        digits = [2 - math.floor(math.log10(value)) for value in std]
+        mean, std = (
+            [round(v, d) for v, d in zip(values, digits, strict=True)] for values in (mean, std)
+        )
+        schema = dataset.scaled(tuple(mean), tuple(std)).schema
+    return schema.model_dump(mode="json", exclude_defaults=True)
+
+
+def _description(dataset: Dataset) -> str:
+    groups = dataset.train.groups
+    sites = "" if groups is None else f", from {len(np.unique(groups)):,} groups"
+    kind = "labels" if dataset.schema.task == "multi-label" else "classes"
+    return (
+        f"{len(dataset.train):,} training and {len(dataset.test):,} test samples of shape "
+        f"{dataset.shape}, with {len(dataset.classes)} {kind}{sites}."
+    )
+
+
+def _commented(table: dict[str, Any]) -> str:
+    schema = table["data"].pop("schema")
+    lines: list[str] = []
+    for name in Experiment.model_fields:
+        if isinstance(section := table.get(name), dict):
+            lines += ["", f"[{name}]", *(_line(k, v, f"{name}.{k}") for k, v in section.items())]
+        elif section is not None:
+            lines.append(_line(name, section, name))
+    lines += ["", _SCHEMA_COMMENT, "[data.schema]", *(_line(k, v, "") for k, v in schema.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _line(key: str, value: Any, dotted: str) -> str:
+    line = f"{key} = {_inline(value)}"
+    return f"{line:27} # {_COMMENTS[dotted]}" if dotted in _COMMENTS else line
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{tomli_w.dumps({k: 0})[:-2]}{_inline(v)}" for k, v in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list | tuple):
+        if any(isinstance(item, dict) for item in value):
+            return "[\n" + "".join(f"    {_inline(item)},\n" for item in value) + "]"
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"x": value})[4:-1]

@@ -1,0 +1,72 @@
+"""The picture of a split: who holds which classes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedloom.experiment.split import Partition
+from fedloom.report.style import GREY, name_ticks, styled
+
+_NAMED = 50
+
+
+def split_figure(
+    counts: Sequence[Sequence[int]],
+    sizes: Sequence[int],
+    clients: Sequence[str],
+    classes: Sequence[str],
+) -> Figure:
+    table, totals = np.array(counts), np.array(sizes)
+    shares = table / totals[:, None]
+    if len(clients) > _NAMED:
+        order = np.lexsort((-shares.max(1), shares.argmax(1)))
+        shares, totals = shares[order], totals[order]
+    rows = len(clients) if len(clients) <= _NAMED else 18
+    figure = Figure(figsize=(7, 1.5 + 0.16 * max(rows, 8)))
+    heat, bars = figure.subplots(1, 2, sharey=True, width_ratios=(5, 1))
+    image = heat.imshow(100 * shares, aspect="auto", cmap="Blues", vmin=0)
+    if len(clients) <= 20 and len(classes) <= 12:
+        for (row, column), count in np.ndenumerate(table):
+            colour = "white" if shares[row, column] > 0.6 * shares.max() else "black"
+            heat.text(
+                column,
+                row,
+                f"{count:,}" if count else "",
+                ha="center",
+                va="center",
+                color=colour,
+                size=7,
+            )
+    name_ticks(heat.xaxis, classes)
+    named = name_ticks(heat.yaxis, clients, _NAMED)
+    heat.set(xlabel="Class", ylabel="Client" if named else "Clients, by their main class")
+    if named:
+        bars.barh(range(len(totals)), totals, color=GREY)
+    else:
+        bars.stairs(
+            totals,
+            np.arange(len(totals) + 1) - 0.5,
+            orientation="horizontal",
+            fill=True,
+            color=GREY,
+        )
+    bars.set(xlabel="Samples", ylim=(len(totals) - 0.5, -0.5))
+    bars.tick_params(left=False)
+    bars.locator_params(axis="x", nbins=2)
+    figure.colorbar(
+        image, ax=bars, label="Share of the client's samples, %", aspect=30, fraction=0.2
+    )
+    return figure
+
+
+def draw_partition(partition: Partition) -> Path:
+    summary = partition.summary
+    with styled():
+        figure = split_figure(
+            *(summary[key] for key in ("class_counts", "sizes", "clients", "classes"))
+        )
+        figure.savefig(partition.path / "split.pdf")
+        figure.savefig(partition.path / "split.png")
+    return partition.path / "split.png"
