@@ -12,7 +12,8 @@ from fedloom.files import write_atomically
 from fedloom.report import text
 
 
-def write_report(run: Run) -> Path:
+def write_report(folder: Path) -> Path:
+    run = folder if isinstance(folder, Run) else Run(folder)
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     lines = [line for line in run.metrics if "accuracy" in line]
