@@ -11,6 +11,7 @@ from fedloom.models.catalogue import MODELS
 from fedloom.partitions.kinds import KINDS, Deal
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import Settings
+from fedloom.studies.papers import STUDIES
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Entry:
 
 
 def catalogue() -> dict[str, dict[str, Entry]]:
-    """The methods, models, partitions and data sets, by name."""
+    """The methods, models, partitions, data sets and studies, by name."""
     return {
         "methods": {name: _entry(kind, kind, kind.model_fields) for name, kind in METHODS.items()},
         "models": {name: _entry(kind, kind, kind.model_fields) for name, kind in MODELS.items()},
@@ -32,6 +33,7 @@ def catalogue() -> dict[str, dict[str, Entry]]:
             for n, kind in KINDS.items()
         },
         "data sets": {name: Entry(description, {}) for name, description in CATALOGUE.items()},
+        "studies": {n: Entry(f"Parts: {', '.join(s.parts)}", {}) for n, s in STUDIES.items()},
     }
 
 
