@@ -192,7 +192,7 @@ def test_users_code_may_move_but_not_change(cli, tmp_path):
     assert fedloom.Run(tmp_path / "out").summary["trainer"] == "stacked"
     (home / "sizes.py").write_text("HIDDEN = 16\n")
     status, _, errors = cli("run", home / "e.toml", "--out", tmp_path / "out")
-    assert (status, "the model's code or weights changed" in errors) == (2, True)
+    assert (status, "the model's code changed" in errors) == (2, True)
 
 
 class Branching(nn.Linear):
@@ -217,9 +217,12 @@ def test_a_missing_gpu_is_refused(cli, file, tmp_path):
     assert (status, "no CUDA device" in errors) == (2, True)
 
 
-def test_the_demo_learns(cli, tmp_path):
-    assert cli("demo", "--out", tmp_path)[0] == 0
-    assert fedloom.Run(tmp_path).summary["accuracy"] > 0.93
+def test_the_demo_compares_and_ends_with_its_report(cli, tmp_path):
+    status, output, _ = cli("demo", "--out", tmp_path)
+    assert (status, output.splitlines()[-1]) == (0, f"Report: {tmp_path / 'report.html'}")
+    methods = json.loads((tmp_path / "summary.json").read_text())["methods"]
+    assert methods["local"]["finding"] == "worse"
+    assert min(methods["central"]["accuracy"]) > 0.93
 
 
 def test_list_shows_everything_with_its_settings(cli):
@@ -241,3 +244,29 @@ def test_the_models_have_their_published_sizes():
     assert parameters((1, 28, 28), 10, name="mlp") == 199_210
     assert parameters((1, 28, 28), 10, name="cnn") == 1_663_370
     assert parameters((3, 224, 224), 1000, name="resnet18", stem="imagenet") == 11_689_512
+
+
+def test_an_edit_to_a_function_that_a_method_calls_is_noticed(tmp_path):
+    scope = {"__name__": "notebook", "FedAvg": fedloom.FedAvg}
+    exec("class Mine(FedAvg):\n def descend(self, state, change): return scaled(change)", scope)
+    exec("def scaled(change): return change * 2", scope)
+    run_small(tmp_path, method=scope["Mine"]())
+    exec("def scaled(change): return change * 3", scope)
+    with pytest.raises(fedloom.InputError, match="the method's code changed"):
+        run_small(tmp_path, method=scope["Mine"]())
+
+
+class Careless(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1)).squeeze()
+
+
+def test_a_model_is_tried_on_one_sample_before_training(tmp_path):
+    with pytest.raises(fedloom.InputError, match=r"into \(1, 10\).* gave \(10,\)"):
+        run_small(tmp_path, model=Careless(64, 10))
+
+
+@pytest.mark.parametrize("value", ["1", "[1]", '["1"]'])
+def test_one_value_serves_for_a_list(cli, file, tmp_path, value):
+    cli("partition", file, "--out", tmp_path / "out", "--set", f"partition.exclude={value}")
+    assert json.loads((tmp_path / "out" / "summary.json").read_text())["clients"] == ["0", "2", "3"]

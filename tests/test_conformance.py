@@ -10,7 +10,8 @@ from fedloom.methods import METHODS, FedAvg, HierFAvg
 
 @pytest.fixture(scope="module", params=METHODS)
 def trial(request, tmp_path_factory):
-    return Trial(METHODS[request.param](), {}, tmp_path_factory.mktemp("trial"))
+    overrides = {"model.batch_norm": request.param == "fedbn"}
+    return Trial(METHODS[request.param](), overrides, tmp_path_factory.mktemp("trial"))
 
 
 @pytest.mark.parametrize("check", CHECKS)

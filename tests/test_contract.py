@@ -1,8 +1,10 @@
 """What the engine promises to a method."""
 
 import pickle
+import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -195,7 +197,7 @@ class OwnLoop(FedAvg):
     def train(self, client):
         start = client.receive(self.model)
         module = client.model.build(start).train()
-        noisy = client.data.x + 0.1 * torch.randn_like(client.data.x)
+        noisy = client.data.x + random.random() * np.random.rand() * torch.randn_like(client.data.x)
         client.task.losses(module(noisy), client.data.y).mean().backward()
         step = Weights({name: -0.1 * weight.grad for name, weight in module.named_parameters()})
         client.send(self.update, client.parent, step)

@@ -215,3 +215,14 @@ def test_a_run_that_is_killed_or_interrupted_ends_with_the_same_bits(tmp_path):
     assert [line["round"] for line in resumed.metrics] == list(range(1, 151))
     for key in ("fingerprint", "bytes", "accuracy"):
         assert resumed.summary[key] == straight.summary[key]
+
+
+def test_an_interrupted_extension_keeps_the_earlier_result(tmp_path):
+    model = (run_small(tmp_path).path / "model.safetensors").read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        run_small(tmp_path, {"rounds": 5}, EVERY_ROUND, Stops())
+    assert (tmp_path / "previous" / "model.safetensors").read_bytes() == model
+    fingerprint = run_small(tmp_path, {"rounds": 5}).summary["fingerprint"]
+    assert not (tmp_path / "previous").exists()
+    (tmp_path / "summary.json").write_text("{")
+    assert run_small(tmp_path, {"rounds": 5}).summary["fingerprint"] == fingerprint

@@ -60,6 +60,8 @@ def test_a_table_with_sites(cli, home):
     assert (summary["clients"], summary["scaling"]) == (2, "fixed")
     assert [row["label"] for row in rows[:3]] == ["sain é", "'=ill", "'=ill"]
     assert list(rows[0]) == ["id", "label", "p_=ill", "p_sain é"]
+    errors = cli("run", "experiment.toml", "--out", "other", "--set", "data.ignore=age")[2]
+    assert "'age' is an input in data.schema.columns" in errors
     assert cli("export", "run", "--out", "model.pt2")[0] == 0
     described = {"schema.json": ""}
     program = torch.export.load("model.pt2", extra_files=described).module()

@@ -76,6 +76,19 @@ class Recurrent(nn.Module):
         return self.out(states[:, -1])
 
 
+class Queries(nn.Module):
+    """A dense layer reads a parameter, and BatchNorm sees several rows of one sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.queries, self.project = nn.Parameter(torch.randn(3, 5)), nn.Linear(5, 5, False)
+        self.embed, self.norm = nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5)
+
+    def forward(self, x):
+        features = self.norm(self.embed(x.view(-1, 4))).relu_().view(-1, 6, 5).mean(1)
+        return features @ self.project(self.queries).T
+
+
 def built_in(name, shape, **options):
     return shape, lambda: ModelSettings(name=name, **options).build(shape, 3)
 
@@ -86,6 +99,7 @@ NETWORKS = {
     "cnn": built_in("cnn", (3, 9, 11), width=16, hidden=8),
     "one layer": ((7,), lambda: nn.Linear(7, 3)),
     "functional": ((3, 12, 12), Functional),
+    "queries": ((6, 4), Queries),
     "branches": ((3, 8, 8), Branches),
     "recurrent": ((3, 4), Recurrent),
     "normalised": (
@@ -278,6 +292,29 @@ def test_a_loss_with_a_frozen_teacher_and_features_stacks(network):
     )
 
 
+def squashed(model, batch):
+    logits = model(batch.x)
+    squashes = torch.special.expit(logits) + logits.clone().sigmoid_() + F.gelu(logits) ** 3
+    return F.cross_entropy(squashes, batch.y)
+
+
+def test_operators_that_round_by_position_stay_free_of_neighbours():
+    Bench(*NETWORKS["mlp"]).check({"lr": 0.5}, lambda c: {"loss": squashed})
+
+
+def test_one_request_that_cannot_be_stacked_does_not_change_the_next():
+    def loss(model, batch, hard):
+        losses = F.cross_entropy(model(batch.x), batch.y, reduction="none")
+        return losses[losses >= losses.median()].mean() if hard else losses.mean()
+
+    bench = Bench(*NETWORKS["mlp"])
+    runs = [
+        bench.fit([0], extras=lambda c, h=h: {"loss": loss, "given": {"hard": h}})
+        for h in (0, 1, 0)
+    ]
+    torch.testing.assert_close(runs[0][0].weights, runs[2][0].weights, rtol=0, atol=0)
+
+
 def masked(model, batch):
     """Weights are frozen, and masks are drawn from scores with a straight-through gradient."""
     weights = {}
@@ -376,7 +413,7 @@ def test_batchnorm_trains_every_client_however_small(trainer):
 class Odd(nn.Module):
     def __init__(self, quirk):
         super().__init__()
-        self.quirk, self.out = quirk, nn.Linear(7, 3)
+        self.quirk, self.out, self.calls = quirk, nn.Linear(7, 3), 0
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
@@ -388,14 +425,31 @@ class Odd(nn.Module):
             x = -x
         if self.quirk == "counts" and self.training:
             self.seen = self.seen + 1
+        if self.quirk == "counts in Python":
+            self.calls = self.calls + 1
+            x = x * min(1, self.calls / 3)
+        if self.quirk == "limits its weights":
+            self.out.weight.data.clamp_(-9, 9)
         y = self.out(x)
+        if self.quirk == "limits its outputs":
+            y.clamp_(-99, 99)
         if self.quirk == "changes in place":
             y.mul_(2)
         return y
 
 
 @pytest.mark.parametrize(
-    "quirk", ["branches on values", "draws", "draws in Python", "counts", "changes in place"]
+    "quirk",
+    [
+        "branches on values",
+        "draws",
+        "draws in Python",
+        "counts",
+        "changes in place",
+        "counts in Python",
+        "limits its weights",
+        "limits its outputs",
+    ],
 )
 def test_a_model_that_cannot_be_lowered_runs_on_the_reference_with_a_reason(quirk):
     bench = Bench((7,), lambda: Odd(quirk))

@@ -7,31 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedloom.api import compare as compare
     from fedloom.api import demo as demo
     from fedloom.api import export as export
     from fedloom.api import init as init
     from fedloom.api import partition as partition
     from fedloom.api import predict as predict
+    from fedloom.api import reproduce as reproduce
     from fedloom.api import run as run
+    from fedloom.api import write_report as write_report
     from fedloom.conformance import check_method as check_method
     from fedloom.engine.contract import *  # noqa: F403
     from fedloom.errors import InputError as InputError
     from fedloom.errors import RunError as RunError
-    from fedloom.experiment.catalogue import catalogue as catalogue
     from fedloom.experiment.predict import Predictions as Predictions
     from fedloom.experiment.results import Run as Run
     from fedloom.experiment.settings import Experiment as Experiment
+    from fedloom.listing import catalogue as catalogue
+    from fedloom.methods.fedavg import FedAvg as FedAvg
+    from fedloom.studies.compare import Comparison as Comparison
 else:
     _EXPORTS = {
-        "api": "demo export init partition predict run",
+        "api": "compare demo export init partition predict reproduce run write_report",
         "conformance": "check_method",
         "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
-        "Phase Stage State Step Sum Trained Weights",
+        "Panel Phase Stage State Step Sum Trained Weights",
         "errors": "InputError RunError",
-        "experiment.catalogue": "catalogue",
+        "listing": "catalogue",
         "experiment.predict": "Predictions",
         "experiment.results": "Run",
         "experiment.settings": "Experiment",
+        "methods.fedavg": "FedAvg",
+        "studies.compare": "Comparison",
     }
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_HOMES)

@@ -1,6 +1,6 @@
 """Each command as one Python call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,13 @@ from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.experiment.split import Partition, write_partition
 from fedloom.experiment.starter import write_starter
-from fedloom.report.progress import ProgressDisplay
+from fedloom.report.progress import ComparisonDisplay, ProgressDisplay
+from fedloom.studies import compare as comparing
+from fedloom.studies import reproduce as reproducing
+from fedloom.studies.compare import Comparison
+from fedloom.studies.runs import Runner
 
-_DEMO = {
-    "rounds": 30,
-    "data": {"source": "digits"},
-    "partition": {"kind": "dirichlet", "clients": 10, "alpha": 0.5},
-    "model": {"name": "mlp"},
-    "train": {"lr": 0.1, "batch_size": 10},
-}
+_DEMO_METHODS = "fedavg", "fedprox", "scaffold", "fedadam", "local", "central"
 
 
 def run(
@@ -40,6 +38,7 @@ def run(
     workers: int | None = None,
     device: str = "auto",
     restart: bool = False,
+    tensorboard: bool = False,
     progress: bool = True,
 ) -> Run:
     """Train, or resume the run that is in ``out``.
@@ -53,15 +52,78 @@ def run(
     settings = read_experiment(experiment, overrides)
     assembly = assemble(settings, Given(data, model, method), device)
     with closing(ProgressDisplay()) as display:
-        finished = execute(
-            assembly, Path(out), display if progress else Observer(), workers, restart
-        )
-    if not (finished.path / "report.html").exists():
-        # Matplotlib is slow to import, and must not delay the first round.
-        from fedloom.report.page import write_report
+        observer = display if progress else Observer()
+        if tensorboard:
+            from fedloom.report.tensorboard import log_to_tensorboard
 
+            observer = log_to_tensorboard(observer, Path(out))
+        finished = execute(assembly, Path(out), observer, workers, restart)
+    if not (finished.path / "report.html").exists():
         write_report(finished)
     return finished
+
+
+def compare(
+    experiment: ExperimentLike,
+    out: Path | str,
+    *,
+    methods: Sequence[str],
+    seeds: int = 3,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: object = None,
+    model: nn.Module | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Comparison:
+    """Run methods or variants on the same splits and seeds. The first is the baseline.
+
+    ``grid`` repeats the comparison for each combination of its values.
+    """
+    settings = read_experiment(experiment, overrides)
+    names = methods.split(",") if isinstance(methods, str) else methods
+    with closing(ComparisonDisplay()) as display:
+        runner = Runner(Given(data, model), display if progress else Observer(), workers, device)
+        comparison = comparing.compare(settings, Path(out), names, seeds, grid or {}, runner)
+    write_report(comparison)
+    return comparison
+
+
+def reproduce(
+    paper: str,
+    out: Path | str | None = None,
+    *,
+    scale: str = "cpu",
+    only: Sequence[str] = (),
+    seeds: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> dict[str, Comparison]:
+    """Run a study's headline part, the parts in ``only``, or with ``only=["all"]`` all of them.
+
+    Each part's summary has ``claims``, with what was measured and a verdict on each.
+    """
+    folder, parts = Path(out or f"runs/{paper.lower()}"), {}
+    names = only.split(",") if isinstance(only, str) else only
+    with closing(ComparisonDisplay()) as display:
+        runner = Runner(Given(), display if progress else Observer(), workers, device)
+        for name, part in reproducing.reproduce(
+            paper, folder, scale, names, seeds, overrides or {}, runner
+        ):
+            parts[name] = part
+            write_report(part)
+    return parts
+
+
+def write_report(folder: Run | Comparison | Path | str) -> Path:
+    """Write the ``report.html`` of a run or a comparison again, and return its path."""
+    # Matplotlib is slow to import, and must not delay a first round.
+    from fedloom.report import page
+
+    return page.write_report(_folder(folder))
 
 
 def init(
@@ -118,10 +180,11 @@ def export(
     return exporting.export(reopen(_folder(run), Given(None, model, method)), Path(out), client)
 
 
-def _folder(run: Run | Path | str) -> Path:
-    return run.path if isinstance(run, Run) else Path(run)
+def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:
+    """A small comparison on the digits that come with scikit-learn. Nothing is downloaded."""
+    file = Path(comparing.__file__).with_name("demo.toml")
+    return compare(file, out, methods=_DEMO_METHODS, progress=progress)
 
 
-def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Run:
-    """FedAvg on the digits that come with scikit-learn. Nothing is downloaded."""
-    return run(_DEMO, out, progress=progress)
+def _folder(result: Run | Comparison | Path | str) -> Path:
+    return Path(result) if isinstance(result, Path | str) else result.path

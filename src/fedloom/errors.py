@@ -7,3 +7,12 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that could not go on. Its last checkpoint is intact."""
+
+
+class Diverged(RunError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} Any earlier checkpoint is kept. Try a lower train.lr, with --restart."

@@ -24,6 +24,10 @@ class Key:
     def seed(self) -> int:
         return int.from_bytes(self.digest[:8], "little") >> 1
 
+    def uniform(self) -> float:
+        """One number on [0, 1)."""
+        return (self.seed >> 10) / 2**53
+
     def numpy(self) -> np.random.Generator:
         """A generator that uses all 256 bits of the key. Secret noise must come from this one."""
         return np.random.default_rng(int.from_bytes(self.digest, "little"))
@@ -33,17 +37,21 @@ class Key:
         return torch.Generator().manual_seed(self.seed)
 
 
+def seed_globals(key: Key) -> None:
+    torch.default_generator.manual_seed(key.seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key.seed)
+    random.seed(key.seed)
+    np.random.seed(key.seed % 2**32)
+
+
 @contextmanager
 def seeded(key: Key) -> Iterator[None]:
     """Key the global generators for code that we do not control, and put them back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(key.seed)
-        if gpus:
-            torch.cuda.manual_seed(key.seed)
-        random.seed(key.seed)
-        np.random.seed(key.seed % 2**32)
+        seed_globals(key)
         try:
             yield
         finally:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -34,6 +34,8 @@ class Settings(BaseModel):
                 raise key_error(key, f"unknown key. {cls._hint(key)}")
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 raise key_error(key, "this is not a switch, so it cannot be true or false")
+            if field and isinstance(value, str | int) and get_origin(field.annotation) is tuple:
+                table = {**table, key: [value]}
         return table
 
     @classmethod
@@ -88,6 +90,8 @@ def _describe(detail: ErrorDetails, section: str) -> tuple[str, str]:
         problem = "this key is required"
     elif detail["type"] == "model_type":
         problem = f"should be a table, as in [{path[-1]}], not {detail['input']!r}"
+    elif detail["type"] == "tuple_type":
+        problem = f"should be a list in square brackets, not {detail['input']!r}"
     elif detail["type"] == "value_error":
         problem = str(detail["ctx"]["error"])
     else:

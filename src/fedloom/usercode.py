@@ -12,6 +12,7 @@ from typing import Any
 from fedloom.errors import InputError
 from fedloom.settings import suggest
 
+_LIBRARIES = sys.stdlib_module_names | {"fedloom", "torch", "numpy", "pydantic"}
 _sources: dict[str, dict[Path, bytes]] = {}
 """For each loaded module, the text of its file and of the neighbouring files that it imported."""
 
@@ -45,15 +46,31 @@ def sources(key: str, name: str) -> dict[Path, bytes]:
 
 
 def digest_of_classes(classes: Iterable[type]) -> str:
-    """A hash that changes when the user edits one of these classes, or a base of one."""
+    """A hash that changes when the user edits one of these classes, or something that they use."""
     digest = hashlib.sha256()
-    for kind in dict.fromkeys(base for each in classes for base in each.__mro__):
-        if kind.__module__.partition(".")[0] in ("fedloom", "torch", "pydantic", "builtins", "abc"):
+    found: list[Any] = list(dict.fromkeys(classes))
+    for each in found:
+        if (each.__module__ or "").partition(".")[0] in _LIBRARIES:
             continue
-        for name, member in vars(kind).items():
-            if inspect.isfunction(member):
-                digest.update(name.encode() + _code_bytes(member.__code__))
+        if inspect.isclass(each):
+            used: dict[Any, Any] = dict([*enumerate(each.__bases__), *vars(each).items()])
+        else:
+            digest.update(_code_bytes(each.__code__))
+            names = sorted(_names_in(each.__code__) & each.__globals__.keys())
+            used = {name: each.__globals__[name] for name in names}
+            used.update(inspect.getclosurevars(each).nonlocals)
+            used.update(enumerate(each.__defaults__ or ()))
+        for name, value in used.items():
+            value = getattr(value, "__func__", value)
+            if inspect.isfunction(value) or inspect.isclass(value):
+                found += [value] * (value not in found)
+            elif isinstance(value, int | float | str) and not str(name).startswith("__"):
+                digest.update(f"{name}={value!r}".encode())
     return digest.hexdigest()
+
+
+def _names_in(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names_in, filter(inspect.iscode, code.co_consts)))
 
 
 def _code_bytes(code: Any) -> bytes:

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
+from fedloom.cli.printing import conclude, conclude_comparison, print_table
 from fedloom.errors import InputError
-from fedloom.report.text import outcome, printable, skew
+from fedloom.report.text import printable, skew
 
 app = typer.Typer(
     help="A federated-learning workbench.",
@@ -36,8 +37,8 @@ Restart = Annotated[bool, typer.Option("--restart", help="Replace the run that i
 
 @app.command()
 def demo(out: Out = Path("runs/demo")) -> None:
-    """Train on the bundled digits, with no download, and write a report."""
-    _conclude(fedloom.demo(out))
+    """Compare some methods on the bundled digits, with no download, and write a report."""
+    conclude_comparison(fedloom.demo(out))
 
 
 @app.command()
@@ -68,12 +69,23 @@ def run(
     device: Device = "auto",
     runtime: Runtime = "local",
     restart: Restart = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")
+    ] = False,
 ) -> None:
     """Train. Run again, it resumes; with more rounds, it goes on."""
     _check_runtime(runtime)
     overrides = _overrides(assignments)
-    _conclude(
-        fedloom.run(file, out, overrides=overrides, workers=workers, device=device, restart=restart)
+    conclude(
+        fedloom.run(
+            file,
+            out,
+            overrides=overrides,
+            workers=workers,
+            device=device,
+            restart=restart,
+            tensorboard=tensorboard,
+        )
     )
 
 
@@ -90,6 +102,86 @@ def partition(
     split = fedloom.partition(file, out, overrides=_overrides(assignments))
     lines = *split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"
     print(printable("\n".join(lines)))
+
+
+@app.command()
+def compare(
+    file: File,
+    out: Out,
+    methods: Annotated[
+        str, typer.Option(metavar="A,B", help="Methods or variants. The first is the baseline.")
+    ],
+    seeds: Annotated[int, typer.Option(help="How many seeds to run.")] = 3,
+    grid: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Repeat it all for each value.")
+    ] = None,
+    assignments: Assignments = None,
+    workers: Workers = None,
+    device: Device = "auto",
+    runtime: Runtime = "local",
+) -> None:
+    """Run methods on the same splits and seeds, tuned alike."""
+    from fedloom.experiment.file import parse_grid
+
+    _check_runtime(runtime)
+    comparison = fedloom.compare(
+        file,
+        out,
+        methods=methods.split(","),
+        seeds=seeds,
+        grid=dict(map(parse_grid, grid or ())),
+        overrides=_overrides(assignments),
+        workers=workers,
+        device=device,
+    )
+    conclude_comparison(comparison)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(help="A finished run or comparison.")]) -> None:
+    """Write report.html again."""
+    print(printable(f"Report: {fedloom.write_report(folder)}"))
+
+
+@app.command()
+def reproduce(
+    paper: Annotated[str, typer.Argument(help="A study, as `fedloom list` names it.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, runs/PAPER.")] = None,
+    scale: Annotated[
+        str, typer.Option(metavar="cpu|paper", help="paper is meant for a GPU.")
+    ] = "cpu",
+    only: Annotated[
+        str, typer.Option(metavar="PART", help="Parts, or all. By default, the headline.")
+    ] = "",
+    seeds: Annotated[int | None, typer.Option(help="By default, the study's own number.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Local files of the study's data.")
+    ] = None,
+    assignments: Assignments = None,
+    workers: Workers = None,
+    device: Device = "auto",
+) -> None:
+    """Run a study, and print each claim beside what was measured."""
+    from fedloom.studies.reproduce import claim_rows
+
+    overrides = ({"data.source": data} if data else {}) | _overrides(assignments)
+    names = only.split(",") if only else ()
+    parts = fedloom.reproduce(
+        paper,
+        out,
+        scale=scale,
+        only=names,
+        seeds=seeds,
+        overrides=overrides,
+        workers=workers,
+        device=device,
+    )
+    for name, part in parts.items():
+        print(f"{name}, at {scale} scale, with {len(part.summary['seeds'])} seeds")
+        print_table(claim_rows(part.summary["claims"]))
+        print(
+            printable("\n".join([*part.summary["notes"], f"Report: {part.path / 'report.html'}\n"]))
+        )
 
 
 @app.command()
@@ -140,7 +232,3 @@ def _overrides(assignments: list[str] | None) -> dict[str, Any]:
     from fedloom.experiment.file import parse_assignment
 
     return dict(map(parse_assignment, assignments or ()))
-
-
-def _conclude(finished: "fedloom.Run") -> None:
-    print(printable(f"{outcome(finished.summary)}\nReport: {finished.path / 'report.html'}"))

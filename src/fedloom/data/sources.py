@@ -8,6 +8,7 @@ from fedloom.data.catalogue import CATALOGUE, in_catalogue, read_catalogued
 from fedloom.data.dataset import Dataset
 from fedloom.data.folders import folder_source
 from fedloom.data.idx import idx_files, read_idx
+from fedloom.data.labels import fold
 from fedloom.data.npz import read_npz
 from fedloom.data.objects import object_source
 from fedloom.data.prepare import prepare
@@ -33,7 +34,7 @@ def load_data(settings: DataSettings, key: Key, given: object = None) -> Dataset
 
 def locate(source: str | None) -> Path | str:
     """A path that exists, or a name in the catalogue."""
-    if source is None:
+    if not source:
         raise InputError("data.source: this key is required")
     if in_catalogue(source):
         return source
@@ -58,11 +59,23 @@ def is_huggingface(data: object) -> bool:
     return huggingface.is_saved(data) if isinstance(data, Path) else huggingface.is_object(data)
 
 
+def _check_roles(settings: DataSettings) -> None:
+    if isinstance(settings.label, str) and fold(settings.label) == fold(settings.group or ""):
+        raise InputError("data.group: this is also the label. For clients by class, use classes.")
+    declared = {fold(column.name) for column in settings.declared.columns or ()}
+    for name in (name for name in settings.ignore if fold(name) in declared):
+        raise InputError(
+            f"data.ignore: '{name}' is an input in data.schema.columns. Remove it there, "
+            "and remove mean and std."
+        )
+
+
 def _read(data: object, settings: DataSettings) -> Source:
     if is_table(data):
         # pandas is slow to import, and most runs do without it.
         from fedloom.data.tables import table_source
 
+        _check_roles(settings)
         return table_source(data, settings)
     if is_huggingface(data):
         return huggingface.huggingface_source(data, settings)

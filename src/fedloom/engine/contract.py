@@ -2,7 +2,7 @@
 
 from fedloom.engine.channels import Collect, Sum
 from fedloom.engine.codec import Packed
-from fedloom.engine.method import Method, Phase, Stage, State, Step
+from fedloom.engine.method import Method, Panel, Phase, Stage, State, Step
 from fedloom.engine.net import Net
 from fedloom.engine.node import Node
 from fedloom.training.bound import Batch, BoundModel
@@ -20,6 +20,7 @@ __all__ = [
     "Net",
     "Node",
     "Packed",
+    "Panel",
     "Phase",
     "Stage",
     "State",

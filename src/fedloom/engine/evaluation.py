@@ -21,6 +21,7 @@ from fedloom.settings import Settings
 from fedloom.training.trainer import even_pieces
 
 Held = Literal["test", "validation"]
+Metric = Literal["accuracy", "local_accuracy", "worst_class_accuracy", "auc", "average_precision"]
 _SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB = 1024, 64
 
 
@@ -29,6 +30,8 @@ class EvaluateSettings(Settings):
     """Rounds between evaluations. The last round is always evaluated."""
     clients: PositiveInt = 100
     """Above this many clients, personal models are evaluated on a keyed sample of them."""
+    metric: Metric = "accuracy"
+    """What tuning and the verdict go by."""
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The contract between a method and the engine."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +12,7 @@ from fedloom.engine.codec import Tree
 from fedloom.engine.topology import Layout
 from fedloom.models.model import Model
 from fedloom.settings import Settings
-from fedloom.training.requests import Request
+from fedloom.training.requests import Request, TrainSettings
 
 if TYPE_CHECKING:
     from fedloom.engine.net import Net
@@ -46,6 +46,21 @@ class Stage:
     method: "Method"
 
 
+@dataclass(frozen=True)
+class Panel:
+    """A section of a run's report. It is plain data, and shows whichever fields are filled."""
+
+    title: str
+    text: str = ""
+    curves: Sequence[str] = ()
+    """Names that steps have logged, to plot by round."""
+    table: Sequence[Sequence[str | float]] = ()
+    """Its first row is the header."""
+    heatmap: Sequence[Sequence[float]] = ()
+    rows: Sequence[str] = ()
+    columns: Sequence[str] = ()
+
+
 class Method(Settings):
     """Frozen settings, channels, and the steps that nodes run. All state lives in the nodes."""
 
@@ -74,6 +89,13 @@ class Method(Settings):
         """A network to train in place of the user's, such as one with further modules."""
         return None
 
+    def check(self, model: Model, train: TrainSettings) -> None:
+        """Raise `InputError`, before any training, if the method cannot work with these."""
+
+    def shared(self, model: Model) -> tuple[str, ...]:
+        """The names of the weights that clients' updates hold."""
+        return tuple(model.initial)
+
     def server_state(self, server: "Node") -> State:
         return {}
 
@@ -95,6 +117,10 @@ class Method(Settings):
     def local_predictor(self, node: "Node") -> nn.Module | None:
         """A client's model for data like its own, if that is not its `predictor`."""
         return None
+
+    def panels(self, net: "Net") -> list[Panel]:
+        """Further sections for the report, from the server's last state."""
+        return []
 
 
 def family(method: Method, stages: Iterable[Stage]) -> list[Method]:

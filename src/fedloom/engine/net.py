@@ -34,6 +34,9 @@ class Net:
 
     def cohort(self) -> Names:
         """This round's clients: ``clients_per_round`` of them, drawn without replacement."""
+        for part in self._world.parts:
+            if (cohort := part.cohort(self._world, self._clock)) is not None:
+                return cohort
         size = self._world.cohort_size
         if size is None or size >= len(self.clients):
             return self.clients

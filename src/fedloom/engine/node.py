@@ -13,6 +13,7 @@ from fedloom.engine.parcel import Parcel
 from fedloom.engine.topology import Names
 from fedloom.engine.world import Clock, World
 from fedloom.keys import Key
+from fedloom.training.requests import TrainSettings
 
 Inbox = dict[str, dict[str, Parcel]]
 """By channel and sender. A running sum has the sender `SUMMED`."""
@@ -46,7 +47,7 @@ class Node:
         self.children = world.topology.children.get(name, ())
         self.neighbours = world.topology.neighbours.get(name, ())
         """The peers that this one can send to."""
-        self.model, self.task, self.train = world.model, world.dataset.task, world.train
+        self._clock, self.model, self.task = clock, world.model, world.dataset.task
         self.published = published
         """In a client's predictor, what `Method.publish` gave."""
         self.shared_influence = world.shared_influence
@@ -57,6 +58,11 @@ class Node:
         if self.name not in self._world.topology.parents:
             raise AttributeError(f"{self.name!r} has no parent in this method's topology")
         return self._world.topology.parents[self.name]
+
+    @cached_property
+    def train(self) -> TrainSettings:
+        """The ``[train]`` table, with this round's learning rate."""
+        return self._world.train_at(self._clock)
 
     @cached_property
     def data(self) -> Samples:

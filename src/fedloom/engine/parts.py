@@ -4,23 +4,50 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedloom.engine.channels import Channel, Form, Message, Sum, Total
+from fedloom.engine.method import channels_of
+from fedloom.engine.topology import Names
+from fedloom.errors import InputError
 from fedloom.settings import Settings
 
 if TYPE_CHECKING:
     from fedloom.engine.node import Node
+    from fedloom.engine.world import Clock, World
 
 
 class Part(Settings):
     section: ClassVar[str]
-    """The table of the experiment file that it comes from."""
+    """The key of the experiment file that it comes from."""
     forms: ClassVar[tuple[Form, ...]] = ("update",)
 
     def accepts(self, channel: Channel) -> bool:
         return channel.form in self.forms
 
+    def check(self, world: "World") -> None:
+        """Refuse a combination that makes no sense."""
+        if not any(map(self.accepts, channels_of(world.methods))):
+            raise InputError(
+                f"{self.section}: this acts on messages of the form {' or '.join(self.forms)}, "
+                f"and {type(world.method).__name__} sends none that it can act on"
+            )
+
+    def cohort(self, world: "World", clock: "Clock") -> Names | None:
+        """The round's clients, for a part that draws them in its own way."""
+        return None
+
+    def attends(self, node: "Node") -> bool:
+        """Whether a client runs its steps in this round. If not, its state stays as it was."""
+        return True
+
+    def summary(self, world: "World", rounds: int) -> dict[str, Any]:
+        """Further keys for ``summary.json``."""
+        return {}
+
 
 class Transform(Part):
     """Acts on a message as it leaves a client. The result is what is counted and sent."""
+
+    def acts_on(self, channel: Channel) -> bool:
+        return self.accepts(channel)
 
     def apply(self, node: "Node", message: Message, state: dict[str, Any]) -> Message | None:
         """``state`` is this part's own at this node and channel. ``None`` sends nothing."""

@@ -15,7 +15,7 @@ from fedloom.engine.rounds import Progress
 from fedloom.engine.runtime import Runtime, waves
 from fedloom.engine.topology import SERVER
 from fedloom.engine.world import Clock, World
-from fedloom.keys import seeded
+from fedloom.keys import seed_globals, seeded
 from fedloom.training.reference import FORWARD_BATCH
 from fedloom.training.trainer import even_pieces
 
@@ -70,7 +70,7 @@ def for_each(
 
 def logits_of(module: nn.Module, samples: Samples, world: World) -> Tensor:
     # Whatever the predictor draws is keyed too, by nothing that depends on the worker.
-    torch.default_generator.manual_seed(world.key("predict").seed)
+    seed_globals(world.key("predict"))
     module = module.to(world.device)
     batches = samples.batches(FORWARD_BATCH)
     with torch.no_grad():

@@ -15,7 +15,7 @@ from fedloom.engine.runtime import Runtime, share_out, waves
 from fedloom.engine.steps import Outcome, Steps, Turn
 from fedloom.engine.sums import FixedSum, plus
 from fedloom.engine.world import Clock, World
-from fedloom.errors import RunError
+from fedloom.errors import Diverged
 
 
 @dataclass
@@ -194,8 +194,5 @@ class Engine:
             raise _diverged(clock, "every client's result is NaN or infinite")
 
 
-def _diverged(clock: Clock, cause: str) -> RunError:
-    return RunError(
-        f"Training diverged in round {clock.overall}: {cause}. The last good checkpoint is kept. "
-        "Try a lower train.lr, with --restart."
-    )
+def _diverged(clock: Clock, cause: str) -> Diverged:
+    return Diverged(f"Training diverged in round {clock.overall}: {cause}.")

@@ -5,8 +5,6 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from fedloom.engine.channels import Message, Sum
 from fedloom.engine.codec import decode, encode, encoded_size, settled
 from fedloom.engine.node import Inbox, Node
@@ -14,7 +12,7 @@ from fedloom.engine.parcel import Parcel
 from fedloom.engine.sums import FixedSum, Span, plus, times
 from fedloom.engine.topology import Names
 from fedloom.engine.world import Clock, World
-from fedloom.keys import seeded
+from fedloom.keys import seed_globals, seeded
 from fedloom.settings import parse
 from fedloom.training.order import Order
 from fedloom.training.requests import Trained, TrainSettings
@@ -106,7 +104,12 @@ class _Run:
         self.outcome = Outcome(turn.position, turn.name, node._read, node._logged)
 
     def _start(self, step: Any, arguments: dict[str, Any]) -> Generator[Any, Any, None]:
-        yield from step(self._node, **arguments) or ()
+        node = self._node
+        if node.role != "client" or all(part.attends(node) for part in self._world.parts):
+            yield from step(node, **arguments) or ()
+        else:
+            # Mail that an absent client was sent is lost, and does not pile up.
+            node._read.update(node._inbox)
 
     def resume(self, answer: Any) -> bool:
         """Run up to the next request. False if the step has ended."""
@@ -114,8 +117,8 @@ class _Run:
             self.outcome.losses.append(answer.loss)
         key = self._key(self._requests)
         self._requests += 1
-        # Steps interleave, so one that uses PyTorch's global generator needs it keyed each time.
-        torch.default_generator.manual_seed(key.seed)
+        # Steps interleave, so one that uses a global generator needs it keyed each time.
+        seed_globals(key)
         try:
             request = self._body.send(answer)
         except StopIteration:
@@ -141,7 +144,8 @@ class _Run:
         if "_stored" in vars(node):
             state, finite = settled(node._stored)
             outcome.finite &= finite
-            if outcome.finite:
+            parts = state["parts"] = {name: own for name, own in state["parts"].items() if own}
+            if outcome.finite and (parts or "method" in state):
                 outcome.state = Parcel(data=encode(state)) if self._world.strict else Parcel(state)
         outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
         leaf: dict[str, Any] = {}

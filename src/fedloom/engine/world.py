@@ -10,7 +10,7 @@ import torch
 from fedloom.data.dataset import Dataset, Rows
 from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel
-from fedloom.engine.method import Method, Stage, channels_of, family
+from fedloom.engine.method import Method, Stage, family
 from fedloom.engine.parts import Part, Rule, Transform
 from fedloom.engine.topology import Topology
 from fedloom.errors import InputError
@@ -65,15 +65,13 @@ class World:
     """Send all mail and state through the codec, and give each node a copy of its own data."""
 
     def __post_init__(self) -> None:
-        name = type(self.method).__name__
         if self.dataset.task.name not in self.method.tasks:
+            name = type(self.method).__name__
             raise InputError(f"method.name: {name} cannot learn a {self.dataset.task.name} task")
+        for method in self.methods:
+            method.check(self.model, self.train)
         for part in self.parts:
-            if not any(map(part.accepts, channels_of(self.methods))):
-                raise InputError(
-                    f"{part.section}: this acts on messages of the form "
-                    f"{' or '.join(part.forms)}, and {name} sends none that it can act on"
-                )
+            part.check(self)
 
     @cached_property
     def methods(self) -> list[Method]:
@@ -94,8 +92,14 @@ class World:
             stage = self.stages[-1]
         return Clock(stage.name, within, overall), stage.method
 
+    def train_at(self, clock: Clock) -> TrainSettings:
+        """With the round's learning rate. Finishing steps are not scheduled."""
+        if clock.stage == "finish":
+            return self.train
+        return self.train.in_round(clock.overall, sum(stage.rounds for stage in self.stages))
+
     def transforms(self, channel: Channel) -> list[Transform]:
-        return [p for p in self.parts if isinstance(p, Transform) and p.accepts(channel)]
+        return [p for p in self.parts if isinstance(p, Transform) and p.acts_on(channel)]
 
     def rule(self, channel: Channel) -> Rule | None:
         return next((p for p in self.parts if isinstance(p, Rule) and p.accepts(channel)), None)

@@ -18,7 +18,7 @@ from fedloom.errors import InputError
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key, seeded
 from fedloom.methods import METHODS
-from fedloom.models.model import Model
+from fedloom.models.model import Model, plain_attributes
 from fedloom.models.pretrained import starting_weights
 from fedloom.partitions.clients import Clients, make_clients
 from fedloom.partitions.kinds import KINDS
@@ -47,6 +47,7 @@ class Assembly:
 
 def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Assembly:
     method = given.method or experiment.method.build()
+    asked = experiment.partition.model_dump(exclude_unset=True).get("clients")
     experiment = _completed(experiment, given, method)
     place = choose_device(device)
     dataset, clients = split_data(experiment, given.data)
@@ -54,6 +55,9 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
     count = len(clients.names) + len(clients.empty) + len(experiment.partition.exclude)
     if cohort and cohort > count:
         raise InputError(f"clients_per_round: {cohort} is more than the {count} clients")
+    if asked and asked != count:
+        note = f"The {experiment.partition.kind} partition has {count} clients, not {asked}."
+        dataset = replace(dataset, notes=(*dataset.notes, note))
     partition = experiment.partition.model_copy(update={"clients": count})
     experiment = experiment.model_copy(update={"partition": partition})
     world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
@@ -91,6 +95,7 @@ def make_world(
         key=key,
         secret=Key(),
         cohort_size=experiment.clients_per_round,
+        parts=experiment.parts(),
         notes=tuple(notes),
     )
 
@@ -128,6 +133,8 @@ def choose_device(name: str) -> torch.device:
 
 def _completed(experiment: Experiment, given: Given, method: Method) -> Experiment:
     table = experiment.table(defaults=True)
+    for key in ("variants", "tune", "tune_budget"):
+        table.pop(key, None)
     asked = experiment.train.model_dump(exclude_unset=True)
     defaults = dict(method.train_defaults)
     if asked.get("optimizer") == "adam":
@@ -164,12 +171,11 @@ def _digests(experiment: Experiment, given: Given, world: World) -> dict[str, st
             parts[section] += usercode.sources(f"{section}.name", name).values()
     if given.model is not None:
         code = usercode.digest_of_classes(map(type, given.model.modules()))
-        layers = [
-            (type(m).__name__, m.extra_repr(), _plain_values(m)) for m in given.model.modules()
-        ]
-        parts["model"] += [f"{code}{layers}".encode(), encode(world.model.initial)]
+        layers = [(type(layer).__name__, layer.extra_repr()) for layer in given.model.modules()]
+        parts["model"].append(f"{code}{layers}{plain_attributes(given.model)}".encode())
+        parts["start"] = [encode(world.model.initial)]
     if experiment.model.weights:
-        parts["model"].append(encode(world.model.initial))
+        parts["start"] = [encode(world.model.initial)]
     if experiment.partition.kind == "file":
         parts["partition"] = [
             name.encode() + r.tobytes() for name, r in world.clients.train.items()
@@ -177,8 +183,3 @@ def _digests(experiment: Experiment, given: Given, world: World) -> dict[str, st
     if experiment.method.name.startswith("<"):
         parts["method"].append(usercode.digest_of_classes(map(type, world.methods)).encode())
     return digests | {k: hashlib.sha256(b"\0".join(v)).hexdigest() for k, v in parts.items() if v}
-
-
-def _plain_values(module: nn.Module) -> dict[str, Any]:
-    values = vars(module).items()
-    return {k: v for k, v in values if isinstance(v, int | float | str) and k != "training"}

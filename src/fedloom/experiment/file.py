@@ -27,7 +27,10 @@ def read_experiment(
         table = copy.deepcopy(dict(source))
     else:
         table = _read_toml(Path(source))
-        _anchor_paths(table, Path(source).parent)
+        variants = table.get("variants")
+        for each in (table, *(variants.values() if isinstance(variants, dict) else ())):
+            if isinstance(each, dict):
+                _anchor_paths(each, Path(source).parent)
     for key, value in (overrides or {}).items():
         assign(table, key, value)
     _anchor_paths(table, Path())
@@ -39,10 +42,26 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise InputError(f"--set takes key=value, as in --set train.lr=0.01, not '{text}'")
+    return key, _value(value)
+
+
+def parse_grid(text: str) -> tuple[str, list[Any]]:
+    """``key=a,b``."""
+    key, equals, values = (part.strip() for part in text.partition("="))
+    if not (key and equals and values):
+        raise InputError(
+            f"--grid takes key=a,b, as in --grid partition.alpha=0.1,0.5, not '{text}'"
+        )
+    return key, _value(f"[{values}]")
+
+
+def _value(text: str) -> Any:
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, value
+        # A shell removes the quotes from ["a", "b"].
+        listed = text.startswith("[") and text.endswith("]")
+        return [_value(item.strip()) for item in text[1:-1].split(",")] if listed else text
 
 
 def assign(table: dict[str, Any], key: str, value: Any) -> None:
@@ -55,6 +74,8 @@ def assign(table: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file() or path.suffix.lower() in (".csv", ".tsv", ".parquet", ".npz"):
+        raise InputError(f"{path} is not an experiment file. `fedloom init DATA` writes one.")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(
@@ -84,5 +105,5 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
         section, key = dotted.split(".")
         values = table.get(section)
         value = values.get(key) if isinstance(values, dict) else None
-        if isinstance(value, Path) or (isinstance(value, str) and test(value)):
+        if isinstance(value, Path) or (isinstance(value, str) and value and test(value)):
             table[section][key] = str((folder / Path(value).expanduser()).absolute())

@@ -4,8 +4,8 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "
 """What a finished run has, and an unfinished one has not."""
 _PROGRESS = (
     "checkpoint",
+    "tensorboard",
+    "previous",
     "metrics.jsonl",
     "ledger.jsonl",
     "experiment.toml",
@@ -54,26 +56,8 @@ class RunFolder:
         except ValueError:
             raise InputError(f"{self.path / name} is damaged. Choose another --out.") from None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Refuses a folder that holds other things, or that another process is writing."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if any(not p.name.startswith(".") for p in self.path.iterdir()) and not self.record():
-                raise InputError(
-                    f"{self.path} holds files that are not a fedloom run. Choose a new or empty "
-                    "folder for --out."
-                )
-            # The wait lets the workers of a killed run, which share its lock, notice and exit.
-            lock = FileLock(self.path / _LOCK).acquire(timeout=1)
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another --out."
-            ) from None
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
-            raise InputError(f"--out: {self.path} cannot be a folder: {error.strerror}") from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return _locked(self.path, "run", lambda: self.record() is not None)
 
     def start(self, record: dict[str, Any]) -> dict[str, Any]:
         """Begin a new run. Files that fedloom did not write are left alone."""
@@ -84,6 +68,15 @@ class RunFolder:
         record = {"fedloom_format": FORMAT, "versions": versions} | record
         write_json(self.path / _RECORD, record)
         return record
+
+    def set_results_aside(self) -> None:
+        """A run that goes on keeps its earlier result in ``previous`` until it has a new one."""
+        if (self.path / "summary.json").exists():
+            self.remove("previous")
+            (self.path / "previous").mkdir()
+            for name in (name for name in RESULTS if (self.path / name).exists()):
+                (self.path / name).rename(self.path / "previous" / name)
+        self.remove(*RESULTS)
 
     def secret(self) -> Key:
         """The key of all secret noise. It is kept so that a resumed run draws the same."""
@@ -96,6 +89,44 @@ class RunFolder:
     def remove(self, *names: str) -> None:
         for path in (self.path / name for name in names):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(path: Path, mark: str, format: int) -> Iterator[None]:
+    """Lock a folder whose ``summary.json`` starts with ``mark``, or make it one."""
+    summary, kind = path / "summary.json", mark.split("_")[1]
+
+    def ours() -> bool:
+        return summary.is_file() and mark.encode() in summary.read_bytes()[:60]
+
+    with _locked(path, kind, ours):
+        if not summary.exists():
+            write_json(summary, {mark: format})
+        elif RunFolder(path).read_json(summary.name)[mark] > format:
+            raise InputError(f"{path} was written by a later fedloom. Upgrade fedloom.")
+        yield
+
+
+@contextmanager
+def _locked(path: Path, kind: str, ours: Callable[[], bool]) -> Iterator[None]:
+    """Refuses a folder that holds other things, or that another process is writing."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(not each.name.startswith(".") for each in path.iterdir()) and not ours():
+            raise InputError(
+                f"{path} holds other files than a fedloom {kind}. Choose a new or empty folder "
+                "for --out."
+            )
+        # The wait lets the workers of a killed run, which share its lock, notice and exit.
+        lock = FileLock(path / _LOCK).acquire(timeout=1)
+    except Timeout:
+        raise InputError(
+            f"Another run is writing to {path}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"--out: {path} cannot be a folder: {error.strerror}") from None
+    with lock:
+        yield
 
 
 class Journal:

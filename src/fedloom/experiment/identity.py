@@ -4,14 +4,23 @@ from pathlib import PurePath
 from typing import Any
 
 from fedloom import usercode
-from fedloom.experiment.settings import flattened
+from fedloom.experiment.settings import Experiment, flattened
+from fedloom.settings import parse
 
-_FREE = ("rounds", "data.source", "partition.file", "model.weights", "evaluate.every")
+_FREE = (
+    "rounds",
+    "data.source",
+    "partition.file",
+    "model.weights",
+    "evaluate.every",
+    "evaluate.metric",
+)
 """Settings that may change when a run goes on. Files are compared by their content."""
 _CONTENT = {
     "data": "the data",
     "partition": "the partition file",
-    "model": "the model's code or weights",
+    "model": "the model's code",
+    "start": "the starting weights (call torch.manual_seed before you build a module)",
     "method": "the method's code",
 }
 
@@ -19,19 +28,21 @@ _CONTENT = {
 def differences(
     old: dict[str, Any], old_digests: dict[str, str], new: dict[str, Any], digests: dict[str, str]
 ) -> list[str]:
-    before, after = _comparable(old), _comparable(new)
+    # A setting that a later version added is absent from an older record, and has its default.
+    before, after = comparable(parse(Experiment, old).table(defaults=True)), comparable(new)
     found = [
         f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
         for key in before | after
-        if key not in _FREE and before.get(key) != after.get(key)
+        if before.get(key) != after.get(key)
     ]
     changed = [what for key, what in _CONTENT.items() if old_digests.get(key) != digests.get(key)]
     # Another seed or limit draws other data, which is then no news.
     return found or [f"{what} changed" for what in changed]
 
 
-def _comparable(table: dict[str, Any]) -> dict[str, Any]:
-    flat = flattened(table)
+def comparable(table: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide a result, apart from the rounds, by dotted key."""
+    flat = {key: value for key, value in flattened(table).items() if key not in _FREE}
     for key in ("model.name", "method.name"):
         if usercode.names_a_file(flat[key]):
             flat[key] = PurePath(flat[key]).name

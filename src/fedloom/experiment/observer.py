@@ -6,6 +6,15 @@ from typing import Any
 class Observer:
     """Hears of a run's progress. This one stays silent."""
 
+    def plan(self, runs: int) -> None:
+        """A comparison of this many runs begins."""
+
+    def next_run(self, label: str) -> None:
+        """One of a comparison's runs begins, or is found to be finished."""
+
+    def reused(self, rounds: int) -> None:
+        self.note(f"This run has finished its {rounds} rounds. Nothing is left to do.")
+
     def start(self, done: int, rounds: int, description: str) -> None:
         pass
 

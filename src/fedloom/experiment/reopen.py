@@ -84,11 +84,13 @@ def reopen(path: Path, given: Given) -> Reopened:
         if usercode.names_a_file(name):
             overrides[f"{section}.name"] = str(path / "code" / section / Path(name).name)
     record["settings"]["model"].pop("weights", None)
+    for key in ("aggregate", "privacy", "failure_rate"):
+        record["settings"].pop(key, None)
     experiment = read_experiment(record["settings"], overrides)
     try:
         details = Run(path).details
         start = safetensors.torch.load_file(path / _START)
-        manifest = max((path / "checkpoint").glob("*.manifest"))
+        manifest = max((path / "checkpoint").glob("*.manifest"), default=path / "checkpoint")
         progress = Progress.from_data(read_manifest(manifest)["engine"])
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"The run in {path} is damaged or incomplete: {error}") from None

@@ -1,7 +1,7 @@
 """What a finished run leaves, and reading it back."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,21 @@ import torch
 
 from fedloom.data.tasks import Metrics
 from fedloom.engine.evaluation import Scores
+from fedloom.engine.net import Net
 from fedloom.engine.predictors import fingerprint, owners
 from fedloom.engine.rounds import Engine
+from fedloom.engine.topology import SERVER
 from fedloom.experiment.checkpoints import Notebook
 from fedloom.files import write_atomically, write_json
 
-_EACH_ROUND = "accuracy", "local_accuracy", "worst_class_accuracy", "auc", "loss"
+_EACH_ROUND = (
+    "accuracy",
+    "local_accuracy",
+    "worst_class_accuracy",
+    "auc",
+    "average_precision",
+    "loss",
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,7 @@ def write_results(
     if not world.method.personal:
         tensors = tensors_of(owners(world, progress, ())[0].predictor(world))
         write_atomically(path / "model.safetensors", safetensors.torch.save(tensors))
+    last = Net(world, world.clock(progress.rounds)[0], progress.states.get(SERVER))
     details = {
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,
@@ -76,6 +86,7 @@ def write_results(
         "confusion": test.confusion.tolist(),
         "bytes_by_tier": engine.ledger.by_tier(),
         "bytes_by_node": engine.ledger.by_node(),
+        "panels": [asdict(panel) for panel in world.method.panels(last)],
     }
     write_atomically(path / "details.json", json.dumps(details))
     summary = {
@@ -97,5 +108,7 @@ def write_results(
         "scaling": "computed from all clients" if world.shared_influence else "fixed",
         "notes": notes,
     }
+    for part in world.parts:
+        summary |= part.summary(world, progress.rounds)
     # It is written last, because it marks the run as finished.
     write_json(path / "summary.json", summary)

@@ -16,13 +16,13 @@ from fedloom.engine.world import World
 from fedloom.errors import InputError, RunError
 from fedloom.experiment.assemble import Assembly, stages_of
 from fedloom.experiment.checkpoints import Checkpoints
-from fedloom.experiment.folder import RESULTS, RunFolder
+from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.identity import differences
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.files import write_atomically
-from fedloom.runtimes.local import available_cores, local_runtime, one_thread
+from fedloom.runtimes.local import available_cores, local_runtime, repeatable
 
 
 def execute(
@@ -36,10 +36,10 @@ def execute(
         raise InputError(f"--workers: give a number from 1 to 1024, not {workers}")
     folder, rounds = RunFolder(out), assembly.experiment.rounds
     try:
-        with folder.locked(), one_thread():
+        with folder.locked(), repeatable(assembly.world.device):
             record = _claim(folder, assembly, restart)
-            if (out / "summary.json").exists() and Run(out).summary["rounds"] == rounds:
-                observer.note(f"This run has finished its {rounds} rounds. Nothing is left to do.")
+            if _finished_rounds(out) == rounds:
+                observer.reused(rounds)
                 return Run(out)
             with closing(Checkpoints(folder, rounds, assembly.world.pace, observer)) as checkpoints:
                 world = _prepare(folder, assembly, record, checkpoints)
@@ -49,6 +49,7 @@ def execute(
                     hold = checkpoints.store.hold
                     engine = Engine(world, runtime, checkpoints.progress, record_line, hold)
                     _Session(assembly, engine, checkpoints, observer).run(out)
+            folder.remove("previous")
     except OSError as error:
         if error.errno is None and "damaged" not in str(error):
             raise
@@ -57,6 +58,14 @@ def execute(
             "Remove the cause, and run again to resume."
         ) from error
     return Run(out)
+
+
+def _finished_rounds(out: Path) -> int | None:
+    """A damaged summary is as good as none: it is written again from the checkpoint."""
+    try:
+        return int(Run(out).summary["rounds"])
+    except (FileNotFoundError, ValueError, KeyError):
+        return None
 
 
 def _claim(folder: RunFolder, assembly: Assembly, restart: bool) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def _prepare(
             f"rounds: the run in {folder.path} has already reached round {begun}. "
             "Ask for at least as many, or use --restart."
         )
-    folder.remove(*RESULTS)
+    folder.set_results_aside()
     write_atomically(
         folder.path / "experiment.toml", tomli_w.dumps(experiment.table(defaults=True))
     )

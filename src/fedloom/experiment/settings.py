@@ -9,11 +9,15 @@ from fedloom import usercode
 from fedloom.data.settings import DataSettings
 from fedloom.engine.evaluation import EvaluateSettings
 from fedloom.engine.method import Method
+from fedloom.engine.parts import Part
 from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
 from fedloom.partitions.settings import PartitionSettings
+from fedloom.parts.failures import Failures
+from fedloom.parts.privacy import Privacy
+from fedloom.parts.robust import Aggregate
 from fedloom.settings import Settings, look_up, parse
 from fedloom.training.requests import TrainSettings
 
@@ -46,6 +50,8 @@ class Experiment(Settings):
     """Of all stages together."""
     clients_per_round: PositiveInt | None = None
     """By default, all."""
+    failure_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The chance that a client which is drawn does not report in that round."""
     data: DataSettings = Field(default_factory=DataSettings)
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -53,6 +59,19 @@ class Experiment(Settings):
     method: MethodSettings = Field(default_factory=MethodSettings)
     topology: TopologySettings = Field(default_factory=TopologySettings)
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+    aggregate: Aggregate = Field(default_factory=Aggregate)
+    privacy: Privacy | None = None
+    variants: dict[str, dict[str, Any]] | None = None
+    """Names for compare's methods, each with overrides of anything above, and its own tune."""
+    tune: dict[str, Any] | None = None
+    """For compare: lists of values by dotted key, to choose from on validation data."""
+    tune_budget: PositiveInt | None = None
+    """Tuning runs for each method. By default, as many as the longest list of candidates."""
+
+    def parts(self) -> tuple[Part, ...]:
+        failures = Failures(rate=self.failure_rate) if self.failure_rate else None
+        rule = None if self.aggregate.kind == "mean" else self.aggregate
+        return tuple(part for part in (failures, self.privacy, rule) if part is not None)
 
     def table(self, *, defaults: bool) -> dict[str, Any]:
         """As plain data, with or without the keys that were left out."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.errors import InputError
 from fedloom.experiment.assemble import split_data
+from fedloom.experiment.folder import claimed
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.keys import Key
@@ -26,10 +26,6 @@ class Partition:
 
 
 def write_partition(experiment: Experiment, data: object, out: Path) -> Partition:
-    earlier = out / "summary.json"
-    occupied = out.exists() and (out.is_file() or any(p.name[0] != "." for p in out.iterdir()))
-    if occupied and not (earlier.is_file() and _MARK.encode() in earlier.read_bytes()[:40]):
-        raise InputError(f"{out} holds other files. Choose a new or empty folder for --out.")
     dataset, clients = split_data(experiment, data)
     counts = clients.class_counts(dataset)
     sizes = np.array([len(rows) for rows in clients.train.values()])
@@ -45,10 +41,7 @@ def write_partition(experiment: Experiment, data: object, out: Path) -> Partitio
     }
     numbers = dataset.train.numbers
     lists = {name: numbers[rows].tolist() for name, rows in clients.train.items()}
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        write_atomically(earlier, text := json.dumps(summary, ensure_ascii=False))
+    with claimed(out, _MARK, FORMAT):
+        write_atomically(out / "summary.json", text := json.dumps(summary, ensure_ascii=False))
         write_atomically(out / "clients.json", json.dumps(lists, ensure_ascii=False))
-    except OSError as error:
-        raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
     return Partition(out, json.loads(text))

@@ -40,7 +40,7 @@ _COMMENTS = {
 }
 _SCHEMA_COMMENT = """\
 # Declared here, so that the run computes nothing from the clients' data but its training.
-# These values were read from all of it. Remove a key to have each run work it out."""
+# These values were read from the data. Remove a key to have each run work it out."""
 
 
 def write_starter(source: str, out: Path, overrides: Mapping[str, Any]) -> str:

@@ -2,15 +2,32 @@
 
 from fedloom.engine.method import Method
 from fedloom.methods.controls import Central, Local
+from fedloom.methods.drift import FedNova, FedProx, Scaffold
 from fedloom.methods.fedavg import FedAvg
+from fedloom.methods.fedopt import FedAdam, FedAvgM, FedYogi
 from fedloom.methods.fedproto import FedProto
+from fedloom.methods.fedrs import FedRS
 from fedloom.methods.gossip import Gossip
 from fedloom.methods.hierfavg import HierFAvg
+from fedloom.methods.partial import FedBN, FedPer, FedRep
+from fedloom.methods.personalised import Ditto, FedAvgFinetune
 
 METHODS: dict[str, type[Method]] = {
     "fedavg": FedAvg,
     "local": Local,
     "central": Central,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+    "fednova": FedNova,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "fedrs": FedRS,
+    "fedper": FedPer,
+    "fedrep": FedRep,
+    "fedbn": FedBN,
+    "ditto": Ditto,
+    "fedavg-finetune": FedAvgFinetune,
     "hierfavg": HierFAvg,
     "gossip": Gossip,
     "fedproto": FedProto,

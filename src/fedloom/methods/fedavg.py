@@ -1,6 +1,17 @@
 """Federated averaging (McMahan et al., 2017)."""
 
-from fedloom.engine.contract import Collect, Fit, Method, Net, Node, Phase, State, Step, Sum
+from fedloom.engine.contract import (
+    Collect,
+    Fit,
+    Method,
+    Net,
+    Node,
+    Phase,
+    State,
+    Step,
+    Sum,
+    Weights,
+)
 
 
 class FedAvg(Method):
@@ -10,7 +21,7 @@ class FedAvg(Method):
     update = Sum("update")
 
     def server_state(self, server: Node) -> State:
-        return {"weights": server.model.initial}
+        return {"weights": server.model.initial.only(self.shared(server.model))}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()
@@ -25,9 +36,17 @@ class FedAvg(Method):
 
     def train(self, client: Node) -> Step:
         start = client.receive(self.model)
-        trained = yield Fit(start, client.data)
+        trained = yield self.fit(client, start)
         client.send(self.update, client.parent, trained.weights - start, weight=len(client.data))
+
+    def fit(self, client: Node, start: Weights) -> Fit:
+        return Fit(start, client.data)
 
     def aggregate(self, server: Node) -> None:
         if updates := server.total(self.update):
-            server.state["weights"] += updates.mean
+            step = self.descend(server.state, updates.mean.without(server.model.buffers))
+            server.state["weights"] += updates.mean | step
+
+    def descend(self, state: State, change: Weights) -> Weights:
+        """The server's optimiser. It sees the parameters only: buffers are always averaged."""
+        return change

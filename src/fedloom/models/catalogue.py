@@ -31,9 +31,11 @@ class Mlp(Architecture):
     axes = None
     hidden: tuple[Units, ...] = (200, 200)
     """The sizes of the hidden layers."""
+    batch_norm: bool = False
+    """Normalise each hidden dense layer."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return small.mlp(shape, outputs, self.hidden)
+        return small.mlp(shape, outputs, self.hidden, self.batch_norm)
 
 
 class LeNet5(Architecture):
@@ -41,9 +43,11 @@ class LeNet5(Architecture):
 
     padding: Annotated[int, Field(ge=0, le=4)] = 2
     """The padding of the first convolution."""
+    batch_norm: bool = False
+    """Normalise each hidden dense layer."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return small.lenet5(shape, outputs, self.padding)
+        return small.lenet5(shape, outputs, self.padding, self.batch_norm)
 
 
 class Cnn(Architecture):

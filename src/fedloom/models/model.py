@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,24 +89,42 @@ class Model:
             for name, layer in layers.items()
             if isinstance(layer, nn.Linear)
         ]
+        self._try(self._template, 2)
+        for hook in hooks:
+            hook.remove()
+        # A last batch may hold one sample, which an unguarded squeeze() does not survive.
+        self._try(copy.deepcopy(self._template), 1)
+        self._try(copy.deepcopy(self._template).train(), 2)
+        return head if head is not None else called[-1] if called else None
+
+    def _try(self, module: nn.Module, samples: int) -> None:
         wanted = (
-            f"model: it must turn inputs of shape {(2, *self.shape)} into {(2, self.outputs)}, "
-            "a logit for each class,"
+            f"model: {'in training mode, ' * module.training}it must turn inputs of shape "
+            f"{(samples, *self.shape)} into {(samples, self.outputs)}, a logit for each class,"
         )
         try:
             with torch.no_grad():
-                logits = self._template(self.probe(2))
+                logits = module(self.probe(samples))
         except Exception as error:
             raise InputError(f"{wanted} but it failed: {type(error).__name__}: {error}") from error
-        for hook in hooks:
-            hook.remove()
         gave = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        if gave != (2, self.outputs):
+        if gave != (samples, self.outputs):
             raise InputError(f"{wanted} but it gave {gave}")
-        return head if head is not None else called[-1] if called else None
 
 
 def generator_states() -> tuple[object, ...]:
     numpy = np.random.get_state(legacy=False)["state"]
     torch_state = torch.get_rng_state().numpy().tobytes()
     return torch_state, random.getstate(), numpy["key"].tobytes(), numpy["pos"]
+
+
+def plain_attributes(network: nn.Module) -> list[dict[str, Any]]:
+    """Each layer's numbers and strings, which PyTorch does not count as state."""
+    return [
+        {
+            k: v
+            for k, v in vars(layer).items()
+            if isinstance(v, int | float | str) and k != "training"
+        }
+        for layer in network.modules()
+    ]

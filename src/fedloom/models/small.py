@@ -6,18 +6,18 @@ from collections import OrderedDict
 from torch import nn
 
 
-def mlp(shape: tuple[int, ...], outputs: int, hidden: tuple[int, ...]) -> nn.Module:
-    return _network({}, math.prod(shape), hidden, outputs)
+def mlp(shape: tuple[int, ...], outputs: int, hidden: tuple[int, ...], norm: bool) -> nn.Module:
+    return _network({}, math.prod(shape), hidden, outputs, norm)
 
 
-def lenet5(shape: tuple[int, ...], outputs: int, padding: int) -> nn.Module:
+def lenet5(shape: tuple[int, ...], outputs: int, padding: int, norm: bool) -> nn.Module:
     # The second convolution is padded only where an image is too small to survive without.
     first = [(side + 2 * padding - 4) // 2 for side in shape[1:]]
     second_padding = 0 if min(first) >= 6 else 2
     second = [(side + 2 * second_padding - 4) // 2 for side in first]
     layers = _stage(1, nn.Conv2d(shape[0], 6, 5, padding=padding), nn.MaxPool2d(2))
     layers |= _stage(2, nn.Conv2d(6, 16, 5, padding=second_padding), nn.MaxPool2d(2))
-    return _network(layers, 16 * math.prod(second), (120, 84), outputs)
+    return _network(layers, 16 * math.prod(second), (120, 84), outputs, norm)
 
 
 def cnn(shape: tuple[int, ...], outputs: int, width: int, hidden: int) -> nn.Module:
@@ -38,11 +38,17 @@ def _stage(number: int, convolution: nn.Module, pool: nn.Module) -> dict[str, nn
 
 
 def _network(
-    front: dict[str, nn.Module], features: int, hidden: tuple[int, ...], outputs: int
+    front: dict[str, nn.Module],
+    features: int,
+    hidden: tuple[int, ...],
+    outputs: int,
+    norm: bool = False,
 ) -> nn.Module:
     layers = OrderedDict(front, flatten=nn.Flatten())
     for number, size in enumerate(hidden, 1):
         layers[f"fc{number}"] = nn.Linear(features, size)
+        if norm:
+            layers[f"fc{number}_norm"] = nn.BatchNorm1d(size)
         layers[f"fc{number}_relu"] = nn.ReLU()
         features = size
     layers["head"] = nn.Linear(features, outputs)

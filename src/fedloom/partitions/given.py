@@ -70,7 +70,8 @@ def _read_lists(path: Path) -> dict[str, Any]:
         raise InputError(f"partition.file: {path} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"partition.file: {path} is neither JSON nor an .npz file: {error}"
+            f"partition.file: {path} is neither JSON nor an .npz file ({error}). "
+            "Write it as [[0, 4], [1, 2]]."
         ) from None
     if not isinstance(lists, list | dict) or not lists:
         raise InputError(

@@ -18,34 +18,43 @@ class ProgressDisplay(Observer):
         self._bar: Progress | None = None
 
     def start(self, done: int, rounds: int, description: str) -> None:
-        self.close()
         self.note(description + (f", going on after round {done}." if done else "."))
+        self._open(done, rounds, transient=False)
+
+    def round(self, line: dict[str, Any]) -> None:
+        pace = (time.monotonic() - self._started) / (line["round"] - self._first)
+        self._show(line, "", pace * (self._rounds - line["round"]))
+
+    def _open(self, done: int, rounds: int, transient: bool) -> None:
+        self.close()
         self._first, self._rounds, self._accuracy = done, rounds, ""
-        self._started, self._printed = time.monotonic(), float("-inf")
+        self._started = self._printed = time.monotonic()
         if self._console.is_terminal or self._console.is_jupyter:
             columns = TextColumn("round"), MofNCompleteColumn(), BarColumn()
-            status = TextColumn("{task.description}", markup=False)
             # Redirecting the streams would tie the forked workers to the bar's lock.
             self._bar = Progress(
                 *columns,
-                status,
+                TextColumn("{task.description}", markup=False),
                 console=self._console,
+                transient=transient,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
             self._task = self._bar.add_task("", total=rounds, completed=done)
             self._bar.start()
 
-    def round(self, line: dict[str, Any]) -> None:
-        done, now = line["round"], time.monotonic()
+    def _show(self, line: dict[str, Any], prefix: str, seconds_left: float) -> None:
         if "accuracy" in line:
             self._accuracy = f"accuracy {percent(line['accuracy'])}  "
-        left = (now - self._started) / (done - self._first) * (self._rounds - done)
-        status = f"{self._accuracy}{duration(left)} left"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=done, description=status)
-        elif done == self._rounds or now - self._printed >= _SECONDS_BETWEEN_LINES:
-            self._printed = now
+        status = f"{prefix}{self._accuracy}{duration(seconds_left)} left"
+        if self._bar is None:
+            self._print(line["round"], status)
+        else:
+            self._bar.update(self._task, completed=line["round"], description=status)
+
+    def _print(self, done: int, status: str) -> None:
+        if done == self._rounds or time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
             self.note(f"round {done}/{self._rounds}  {status}")
 
     def note(self, text: str) -> None:
@@ -55,3 +64,42 @@ class ProgressDisplay(Observer):
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+
+class ComparisonDisplay(ProgressDisplay):
+    """One bar for the present run and the time left of all; or one plain line for each run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()
+
+    def plan(self, runs: int) -> None:
+        self._runs, self._number, self._trained, self._began = runs, 0, 0, time.monotonic()
+
+    def next_run(self, label: str) -> None:
+        self._number += 1
+        self._label = f"run {self._number}/{self._runs}  {printable(label)}"
+
+    def reused(self, rounds: int) -> None:
+        pass
+
+    def start(self, done: int, rounds: int, description: str) -> None:
+        self._trained += 1
+        self._open(done, rounds, transient=True)
+
+    def round(self, line: dict[str, Any]) -> None:
+        share = line["round"] / self._rounds
+        pace = (time.monotonic() - self._began) / (self._trained - 1 + share)
+        self._show(line, f"{self._label}  ", pace * (self._runs - self._number + 1 - share))
+
+    def _print(self, done: int, status: str) -> None:
+        if done == self._rounds or time.monotonic() - self._printed >= 30:
+            self._printed = time.monotonic()
+            self.note(
+                status if done == self._rounds else f"round {done}/{self._rounds} of {status}"
+            )
+
+    def note(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            super().note(text)

@@ -12,7 +12,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -73,12 +73,14 @@ def available_cores() -> int:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
+def repeatable(device: torch.device) -> Iterator[None]:
     """Sums round differently on different numbers of threads, so results always come from one."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     try:
-        yield
+        with exact if device.type == "cuda" else nullcontext():
+            yield
     finally:
         torch.set_num_threads(threads)
 

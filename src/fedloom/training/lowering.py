@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.func import functional_call
 
 from fedloom.keys import Key, seeded
-from fedloom.models.model import generator_states
+from fedloom.models.model import generator_states, plain_attributes
 from fedloom.training.bound import Noise
 from fedloom.training.dropout import KeyedDropout
 from fedloom.training.kernels.stages import run_stages
@@ -73,7 +73,10 @@ class Program:
         if tracer.is_leaf_module(module, ""):
             module = nn.Sequential(module)
         with _traceable_len(module):
+            before = plain_attributes(module)
             graph = tracer.trace(module)
+        if plain_attributes(module) != before or any(map(_has_side_effect, graph.nodes)):
+            raise CannotLower("the model changes its weights, its attributes or a tensor in place")
         self._root, self._graph = module, graph
         pool_before_relu(graph, module)
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
@@ -178,6 +181,17 @@ class Program:
             weight = getattr(self._root.get_submodule(str(node.target)), "weight", None)
             if isinstance(weight, Tensor) and weight.ndim > 2:
                 self.work += value.numel() // samples * weight[0].numel()
+
+
+def _has_side_effect(node: Any) -> bool:
+    """Such an effect may be idle at the starting weights, where no check by numbers can see it."""
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    if node.target is getattr:
+        return bool(node.args[1] == "data")
+    if not (name.endswith("_") and not name.endswith("__")) and not node.kwargs.get("inplace"):
+        return "out" in node.kwargs
+    changed = node.args[0]
+    return not node.users or len(changed.users) > 1 or changed.op in ("get_attr", "placeholder")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from fedloom.data.samples import Samples
 from fedloom.data.tasks import Task
 from fedloom.errors import InputError
 from fedloom.keys import seeded
-from fedloom.models.model import Model
+from fedloom.models.model import Model, plain_attributes
 from fedloom.training.bound import Batch, BoundModel, Call, Noise
 from fedloom.training.dropout import KeyedDropout
 from fedloom.training.order import Order, batch_plan, map_tensors, trainable_names
@@ -33,7 +33,10 @@ class ReferenceTrainer:
         self._module = model.build().to(device)
         self._tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         self._start = {name: tensor.detach().clone() for name, tensor in self._tensors.items()}
-        self._mode: tuple[bool, bool] | None = None
+        self._attributes, self._training = plain_attributes(self._module), False
+        self._frozen = set(self._module.modules())
+        for path in model.batch_norms:
+            self._module.get_submodule(path).register_forward_pre_hook(self._before_batch_norm)
 
     def fit(self, order: Order[Fit]) -> Trained:
         fit, train = order.request, order.train
@@ -89,6 +92,8 @@ class ReferenceTrainer:
     def _loaded(self, order: Order[Any], names: tuple[str, ...]) -> Iterator[tuple[Weights, Noise]]:
         """Put the request's weights into the one resident module."""
         given: Mapping[str, Tensor] = order.request.weights
+        for layer, attributes in zip(self._module.modules(), self._attributes, strict=True):
+            vars(layer).update(attributes)
         for name, tensor in self._tensors.items():
             tensor.detach().copy_(given.get(name, self._start[name]))
             tensor.requires_grad_(name in names).grad = None
@@ -132,7 +137,7 @@ class ReferenceTrainer:
         return request.loss(model, batch, **given)
 
     def _run(self, noise: Noise, call: Call, inputs: tuple[Tensor, ...]) -> Any:
-        self._set_mode(call.training, lone=len(inputs[0]) == 1)
+        self._set_mode(call.training)
         part = self._module.get_submodule(call.part)
         features: list[Tensor] = []
         with ExitStack() as stack:
@@ -152,13 +157,16 @@ class ReferenceTrainer:
             output = functional_call(part, replaced, inputs) if replaced else part(*inputs)
         return (output, features[-1]) if call.features else output
 
-    def _set_mode(self, training: bool, lone: bool) -> None:
-        """On a batch of one sample, BatchNorm uses its running statistics."""
-        if self._mode != (training, lone):
-            self._mode = (training, lone)
+    def _set_mode(self, training: bool) -> None:
+        if self._training != training:
+            self._training = training
             self._module.train(training)
-            for path in self._model.batch_norms if lone else ():
-                self._module.get_submodule(path).eval()
+            # A module's own train() may keep some BatchNorm layers frozen.
+            self._frozen = {layer for layer in self._module.modules() if not layer.training}
+
+    def _before_batch_norm(self, layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        """On a batch of one sample, BatchNorm uses its running statistics."""
+        layer.training = layer not in self._frozen and len(inputs[0]) > 1
 
     def _on_device(self, tree: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(self._device, copy=True), tree)

@@ -1,10 +1,11 @@
 """What a step can ask of the trainer, by ``yield``, and what it gets back."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fedloom.data.samples import Samples
@@ -30,6 +31,14 @@ class TrainSettings(Settings):
     """The last batch of an epoch may be smaller."""
     epochs: PositiveInt = 1
     """Passes over a client's samples in a round."""
+    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
+    """How lr falls over the rounds of the first launch. Rounds added later keep its last value."""
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """step: the factor on lr."""
+    lr_decay_every: PositiveInt = 10
+    """step: the rounds between two decays. 1 gives an exponential decay."""
+    lr_warmup: NonNegativeInt = 0
+    """Rounds over which lr first rises."""
     trainer: Literal["stacked", "reference"] = "stacked"
     """stacked serves wherever it can. reference trains client by client."""
 
@@ -38,6 +47,21 @@ class TrainSettings(Settings):
         if self.momentum and self.optimizer != "sgd":
             raise key_error("momentum", "only sgd takes it. Remove it, or change the optimizer")
         return self
+
+    def in_round(self, round: int, rounds: int) -> "TrainSettings":
+        """These settings with the learning rate of a round, which counts from 1."""
+        done = max(0, min(round, rounds) - self.lr_warmup - 1)
+        share = done / max(1, rounds - self.lr_warmup)
+        factor = (
+            min(1, round / (self.lr_warmup + 1))
+            * {
+                "constant": 1,
+                "cosine": (1 + math.cos(math.pi * share)) / 2,
+                "linear": 1 - share,
+                "step": self.lr_decay ** (done // self.lr_decay_every),
+            }[self.schedule]
+        )
+        return self if factor == 1 else self.model_copy(update={"lr": self.lr * factor})
 
 
 @dataclass(frozen=True)

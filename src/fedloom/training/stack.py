@@ -91,8 +91,10 @@ class Stack:
         moving = [self.weights[name] for name in self.trainable]
         outputs = [output for _, _, output in forward.tape]
         found = torch.autograd.grad(losses.sum(), [*moving, *outputs], allow_unused=True)
+        # An input may itself be a weight, which is about to move.
+        memory = {weight.untyped_storage().data_ptr() for weight in moving}
         taped = [
-            (name, x, gradient)
+            (name, x.clone() if x.untyped_storage().data_ptr() in memory else x, gradient)
             for (name, x, _), gradient in zip(forward.tape, found[len(moving) :], strict=True)
             if gradient is not None
         ]

@@ -20,7 +20,6 @@ from fedloom.training.stacked import StackedTrainer
 class Trainer:
     def __init__(self, model: Model, task: Task, device: torch.device) -> None:
         self._parts = model, task, device
-        self._unstackable: dict[Hashable, str] = {}
         self.used: dict[str, str] = {}
         """The trainers that have served, each with the reason if it was not the one asked for."""
 
@@ -64,14 +63,11 @@ class Trainer:
         return answers
 
     def _fit(self, orders: list[Order[Fit]]) -> list[Trained]:
-        loss = orders[0].request.loss
-        code = getattr(loss, "__code__", loss)
+        """A failure is not remembered: which trainer serves must not depend on earlier requests."""
         if orders[0].train.trainer == "reference":
             reason = ""
         elif isinstance(self._stacked, str):
             reason = self._stacked
-        elif (known := self._unstackable.get(code)) is not None:
-            reason = known
         else:
             try:
                 trained = self._stacked.fit(orders)
@@ -81,7 +77,7 @@ class Trainer:
                 raise
             except Exception as error:
                 # If the fault is the loss's own, the reference raises it with a plain traceback.
-                reason = self._unstackable[code] = _reason("the loss cannot be stacked", error)
+                reason = _reason("the loss cannot be stacked", error)
         trained = [self._reference.fit(order) for order in orders]
         self.used["reference"] = reason
         return trained

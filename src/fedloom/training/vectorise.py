@@ -21,8 +21,9 @@ from fedloom.weights import Weights
 
 _ROUND_BY_POSITION = frozenset(
     """sigmoid expit logit logsigmoid log_sigmoid softplus gelu silu elu selu celu mish tanh pow
-    __pow__ __rpow__ rsqrt lerp addcmul addcdiv logaddexp sinh cosh atan2 smooth_l1_loss huber_loss
-    binary_cross_entropy_with_logits kl_div cosine_similarity normalize norm cdist""".split()  # noqa: SIM905
+    rpow ipow rsqrt lerp addcmul addcdiv logaddexp sinh cosh atan2 smooth_l1_loss huber_loss
+    binary_cross_entropy_with_logits kl_div cosine_similarity normalize norm
+    vector_norm cdist""".split()  # noqa: SIM905
 )
 """On a CPU these can round differently in a vector register and in the loop for the remainder."""
 
@@ -66,12 +67,15 @@ class _NeighbourFree(TorchFunctionMode):
         self._mapped, self._stack = mapped, stack
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        squares = "pow" in name and isinstance(args[-1], int) and args[-1] == 2 and "r" not in name
+        kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
+        name = full_name.removeprefix("special_").removeprefix("linalg_").strip("_")
+        squares = name == "pow" and len(args) == 2 and type(args[1]) is int and args[1] == 2
         if name not in _ROUND_BY_POSITION or squares or self._beneath:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         each = partial(client_by_client, lambda a, k: func(*a, **k), self._stack)
-        return _beneath(self._mapped, each, args, kwargs or {})
+        result = _beneath(self._mapped, each, args, kwargs)
+        in_place = full_name in (f"{name}_", "__ipow__") or kwargs.get("inplace")
+        return args[0].copy_(result) if in_place else result
 
     _beneath = False
 

@@ -1,0 +1,29 @@
+"""What the commands print when they end."""
+
+import fedloom
+from fedloom.report.text import outcome, percent, printable, size
+
+
+def conclude(finished: "fedloom.Run") -> None:
+    print(printable(f"{outcome(finished.summary)}\nReport: {finished.path / 'report.html'}"))
+
+
+def conclude_comparison(comparison: "fedloom.Comparison") -> None:
+    from fedloom.data.tasks import mean_of_known
+
+    for settings, cell in comparison.cells():
+        print(printable(", ".join(f"{key}={value}" for key, value in settings.items())))
+        rows = [["Method", "Accuracy", "Local", "Worst class", "Sent"]]
+        for name, figures in cell.summary["methods"].items():
+            keys = "accuracy", "local_accuracy", "worst_class_accuracy", "bytes"
+            *accuracies, sent = (mean_of_known(figures[key]) for key in keys)
+            rows.append([name, *map(percent, accuracies), "n/a" if sent is None else size(sent)])
+        print_table(rows)
+        print(printable("\n".join(["", *cell.summary["verdict"], *cell.summary["notes"]])))
+    print(printable(f"Report: {comparison.path / 'report.html'}"))
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))

@@ -1,0 +1,48 @@
+"""Methods that train FedAvg's model, and a whole model of each client's own beside it."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import nn
+
+from fedloom.engine.contract import Fit, Net, Node, Phase, Step
+from fedloom.methods.fedavg import FedAvg
+
+
+class _Personalised(FedAvg):
+    personal = True
+
+    def publish(self, server: Node) -> Any:
+        return server.state["weights"]
+
+    def predictor(self, node: Node) -> nn.Module:
+        """A client that has no model of its own yet uses the server's."""
+        return node.model.build(node.state.get("weights", node.published))
+
+
+class Ditto(_Personalised):
+    """Each client also trains a personal model that is pulled to the server's (Li et al., 2021)."""
+
+    strength: NonNegativeFloat = 0.1
+    """Lambda: the personal loss adds lambda / 2 * |personal - server's|^2."""
+
+    def train(self, client: Node) -> Step:
+        start = client.receive(self.model)
+        yield from super().train(client)
+        own = client.state.get("weights", start)
+        personal = yield Fit(own, client.data, anchor=start, pull=self.strength)
+        client.state["weights"] = personal.weights
+
+
+class FedAvgFinetune(_Personalised):
+    """FedAvg, after whose last round every client trains the model on its own data."""
+
+    epochs: PositiveInt = 1
+    """Epochs of fine-tuning, at train.lr with no schedule."""
+
+    def finish(self, net: Net) -> list[Phase]:
+        return [Phase(self.broadcast, net.server, to=net.clients), Phase(self.tune, net.clients)]
+
+    def tune(self, client: Node) -> Step:
+        tuned = yield Fit(client.receive(self.model), client.data, train={"epochs": self.epochs})
+        client.state["weights"] = tuned.weights

@@ -1,0 +1,1 @@
+"""Parts that combine with any method: robust aggregation, privacy and failing clients."""

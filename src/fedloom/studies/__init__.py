@@ -1,0 +1,1 @@
+"""Comparisons of methods, and the studies that are made of them."""

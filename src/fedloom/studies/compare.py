@@ -1,0 +1,160 @@
+"""Methods on the same splits, starting weights and seeds, tuned alike on validation data."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.experiment.assemble import assemble, split_data
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.folder import claimed
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_json
+from fedloom.studies.entrants import Entrant, entrants_of
+from fedloom.studies.runs import Attempt, Runner
+from fedloom.studies.summary import Outcome, summarise
+
+FORMAT = 1
+MAX_SEEDS = MAX_CELLS = 1000
+_MARK = "fedloom_comparison_format"
+_VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: Path
+    summary: dict[str, Any]
+    """The content of ``summary.json``."""
+
+    def cells(self) -> "list[tuple[dict[str, Any], Comparison]]":
+        """For a grid, each cell's settings and comparison. Otherwise this one alone."""
+        if "grid" not in self.summary:
+            return [({}, self)]
+        return [
+            (cell["settings"], _read(self.path / cell["folder"])) for cell in self.summary["grid"]
+        ]
+
+
+def _read(path: Path) -> Comparison:
+    return Comparison(path, json.loads((path / "summary.json").read_bytes()))
+
+
+def compare(
+    experiment: Experiment,
+    out: Path,
+    methods: Sequence[str],
+    seeds: int,
+    grid: Mapping[str, Sequence[Any]],
+    runner: Runner,
+) -> Comparison:
+    if not 1 <= seeds <= MAX_SEEDS:
+        raise InputError(f"--seeds: give a number from 1 to {MAX_SEEDS}, not {seeds}")
+    if not 1 <= math.prod(map(len, grid.values())) <= MAX_CELLS:
+        raise InputError(f"--grid: the values must make from 1 to {MAX_CELLS} combinations")
+    cells = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    plans = [_Plan(read_experiment(experiment, cell), methods, seeds, runner) for cell in cells]
+    runner.observer.plan(sum(plan.runs for plan in plans))
+    with claimed(out, _MARK, FORMAT):
+        if not grid:
+            return plans[0].carry_out(out)
+        listed: list[dict[str, Any]] = []
+        for number, (cell, plan) in enumerate(zip(cells, plans, strict=True), 1):
+            folder = re.sub(r"[^\w.=,]+", "-", ",".join(f"{k}={v}" for k, v in cell.items()))[:80]
+            folder += f"-{number}" * any(folder == each["folder"] for each in listed)
+            with claimed(out / folder, _MARK, FORMAT):
+                plan.carry_out(out / folder)
+            listed.append({"settings": cell, "folder": folder})
+        write_json(out / "summary.json", {_MARK: FORMAT, "grid": listed})
+    return _read(out)
+
+
+class _Plan:
+    """One comparison. Making it checks every method's settings, so that none fails hours later."""
+
+    def __init__(self, experiment: Experiment, methods: Sequence[str], seeds: int, runner: Runner):
+        self._runner, self._metric = runner, experiment.evaluate.metric
+        self._seeds = list(range(experiment.seed, experiment.seed + seeds))
+        entrants = entrants_of(experiment, methods)
+        self._notes = [note for entrant in entrants for note in entrant.notes]
+        self._budget = experiment.tune_budget or max(len(e.candidates()) for e in entrants)
+        if any(entrant.lists for entrant in entrants):
+            entrants = self._with_validation(experiment, entrants)
+        self._entrants = entrants
+        self.runs = 0
+        for entrant in entrants:
+            candidates = entrant.candidates(self._budget)
+            try:
+                for candidate in candidates:
+                    read_experiment(entrant.experiment, candidate).method.build()
+                assemble(
+                    read_experiment(entrant.experiment, candidates[0]), runner.given, runner.device
+                )
+            except InputError as error:
+                raise InputError(f"{entrant.name}: {error}") from None
+            self.runs += seeds + len(candidates) * self._repeats(entrant)
+
+    def _with_validation(self, experiment: Experiment, entrants: list[Entrant]) -> list[Entrant]:
+        self._notes.append(
+            f"Each tuned method had a budget of {self._budget} runs, scored on validation data. "
+            "One with fewer candidates spent it on further seeds."
+        )
+        if untuned := [e.name for e in entrants if not e.lists]:
+            self._notes.append(f"Not tuned, which may count against them: {', '.join(untuned)}.")
+        if (
+            experiment.partition.validation
+            or split_data(experiment, self._runner.given.data)[0].validation
+        ):
+            return entrants
+        self._notes.append(
+            f"The data has no validation split, so in every run each client holds out "
+            f"{_VALIDATION_SHARE:.0%} of its samples as one."
+        )
+        share = {"partition.validation": _VALIDATION_SHARE}
+        return [replace(e, experiment=read_experiment(e.experiment, share)) for e in entrants]
+
+    def _repeats(self, entrant: Entrant) -> int:
+        count = len(entrant.candidates(self._budget))
+        return self._budget // count if count > 1 else 0
+
+    def carry_out(self, out: Path) -> Comparison:
+        outcomes = {}
+        for entrant in self._entrants:
+            tuned, trials = self._tune(out, entrant)
+            attempts = [self._attempt(out, entrant, tuned, seed, "") for seed in self._seeds]
+            outcomes[entrant.name] = Outcome(attempts, tuned, trials)
+        summary = summarise(out, outcomes, self._seeds, self._metric, self._notes)
+        write_json(out / "summary.json", {_MARK: FORMAT} | summary)
+        return _read(out)
+
+    def _tune(self, out: Path, entrant: Entrant) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        candidates = entrant.candidates(self._budget)
+        trials: list[dict[str, Any]] = []
+        seeds = range(self._seeds[0], self._seeds[0] + self._repeats(entrant))
+        for candidate in candidates if seeds else ():
+            purpose = ", tuning " + ", ".join(f"{key}={value}" for key, value in candidate.items())
+            attempts = [self._attempt(out, entrant, candidate, seed, purpose) for seed in seeds]
+            scores = [attempt.figure(f"validation_{self._metric}") for attempt in attempts]
+            if all(attempt.run for attempt in attempts) and None in scores:
+                raise InputError(
+                    f"partition.validation: too few samples are held out to score {self._metric}"
+                )
+            score = None if None in scores else math.fsum(scores) / len(scores)
+            trials.append({"settings": candidate, "validation": score, "seeds": len(seeds)})
+        scored = [trial for trial in trials if trial["validation"] is not None]
+        best: Any = max(
+            scored, key=lambda trial: trial["validation"], default={"settings": candidates[0]}
+        )
+        return best["settings"], trials
+
+    def _attempt(
+        self, out: Path, entrant: Entrant, settings: dict[str, Any], seed: int, purpose: str
+    ) -> Attempt:
+        experiment = read_experiment(entrant.experiment, settings | {"seed": seed})
+        return self._runner.attempt(
+            out, entrant.name, experiment, f"{entrant.name}, seed {seed}{purpose}"
+        )

@@ -1,0 +1,6 @@
+"""The studies, by the names that ``fedloom reproduce`` takes."""
+
+from fedloom.studies.papers.baselines import BASELINES
+from fedloom.studies.study import Study
+
+STUDIES: dict[str, Study] = {"baselines": BASELINES}

@@ -1,0 +1,52 @@
+"""The runs of a comparison. A run's folder is named after all that decides its result."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import Diverged
+from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.identity import comparable
+from fedloom.experiment.observer import Observer
+from fedloom.experiment.results import Run
+from fedloom.experiment.runner import execute
+from fedloom.experiment.settings import Experiment
+
+
+@dataclass(frozen=True)
+class Attempt:
+    settings: dict[str, Any]
+    """By dotted key, with every default filled in."""
+    run: Run | None
+    failure: str = ""
+
+    def figure(self, key: str) -> Any:
+        return None if self.run is None else self.run.summary.get(key)
+
+
+@dataclass(frozen=True)
+class Runner:
+    given: Given
+    observer: Observer
+    workers: int | None
+    device: str
+
+    def attempt(self, out: Path, name: str, experiment: Experiment, label: str) -> Attempt:
+        """Run, resume or reuse. Changed settings, data or code lead to another folder."""
+        assembly = assemble(experiment, self.given, self.device)
+        table = assembly.experiment.table(defaults=True)
+        settings = comparable(table) | {"rounds": experiment.rounds}
+        identity = [name, settings, assembly.digests, version("fedloom")]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+        plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40] or "method"
+        folder = out / "runs" / plain / f"seed-{experiment.seed}-{digest}"
+        self.observer.next_run(label)
+        try:
+            return Attempt(settings, execute(assembly, folder, self.observer, self.workers))
+        except Diverged as error:
+            self.observer.note(f"{label}: {error.cause}")
+            return Attempt(settings, None, error.cause)

@@ -1,0 +1,199 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import stats
+from support import SMALL, SMALL_FILE, small
+
+import fedloom
+from fedloom import InputError, usercode
+from fedloom.report import page
+from fedloom.studies.intervals import finding, paired_difference
+from fedloom.studies.papers import STUDIES
+from fedloom.studies.study import Claim
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "smooth.py"
+
+
+@pytest.fixture(autouse=True)
+def no_reports(monkeypatch):
+    monkeypatch.setattr(page, "write_report", lambda folder: None)
+
+
+def compare(out, methods, seeds=2, settings=None, **options):
+    experiment = SMALL | (settings or {})
+    return fedloom.compare(
+        experiment, out, methods=methods, seeds=seeds, workers=1, progress=False, **options
+    ).summary
+
+
+def finished(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("runs/*/*/summary.json")}
+
+
+@given(st.integers(2, 12), st.integers(0, 99))
+def test_intervals_agree_with_scipy(count, seed):
+    a, b = np.random.default_rng(seed).random((2, count))
+    ours, theirs = paired_difference(a, b), stats.ttest_rel(a, b)
+    assert (ours["low"], ours["high"]) == approx(tuple(theirs.confidence_interval()))
+    assert (finding(ours) == "within noise") == (theirs.pvalue > 0.05)
+
+
+def test_a_method_compared_with_itself_differs_by_exactly_zero(tmp_path):
+    summary = compare(tmp_path, ["fedavg", "fedavg"], 3)
+    first, again = summary["methods"].values()
+    assert len(set(first["accuracy"])) > 1
+    assert not set(first["runs"]) & set(again["runs"])
+    assert again["accuracy_difference"] == {"mean": 0, "low": 0, "high": 0, "seeds": 3}
+    assert summary["differences"] == {}
+    assert "fedavg (2) has exactly the result of fedavg" in summary["verdict"][1]
+
+
+def test_methods_share_splits_and_starting_weights(tmp_path):
+    settings = {"partition": {"kind": "dirichlet"}, "method": {"name": "fedprox", "mu": 0.5}}
+    summary = compare(
+        tmp_path, ["fedavg", "fedprox", "local"], settings=settings | {"failure_rate": 0.1}
+    )
+
+    def start(name, seed):
+        run = fedloom.Run(tmp_path / summary["methods"][name]["runs"][seed])
+        return run.details["class_counts"], (run.path / "start.safetensors").read_bytes()
+
+    assert start("fedavg", 1) == start("fedprox", 1) == start("local", 1)
+    assert all(a != b for a, b in zip(start("fedavg", 0), start("fedavg", 1), strict=True))
+    assert summary["differences"]["method.mu"] == {"fedavg": None, "fedprox": 0.5, "local": None}
+    assert set(summary["differences"]) == {"method.name", "method.mu", "failure_rate"}
+    assert "local sends nothing, so it runs without failure_rate." in summary["notes"]
+
+
+def test_one_seed_is_called_one_seed(tmp_path):
+    summary = compare(tmp_path, ["fedavg", "local"], 1)
+    assert summary["methods"]["local"]["accuracy_difference"]["low"] is None
+    assert "With one seed, no difference can be told from noise" in summary["verdict"][1]
+
+
+def test_a_diverged_run_does_not_sink_the_rest(tmp_path):
+    variants = {"wild": {"train": {"lr": 1e30}}}
+    summary = compare(tmp_path, ["fedavg", "wild", "central"], settings={"variants": variants})
+    wild, central = summary["methods"]["wild"], summary["methods"]["central"]
+    assert (wild["accuracy"], wild["finding"]) == ([None, None], "no result")
+    assert "diverged in round 1" in wild["failed"]["0"]
+    assert central["accuracy_difference"]["seeds"] == 2
+    assert "wild diverged with 2 of 2 seeds" in summary["verdict"][-1]
+
+
+TUNED = {
+    "variants": {
+        "prox": {
+            "method": {"name": "fedprox"},
+            "tune": {"train.lr": [0.0, 0.5, 1e30], "method.mu": [0.0, 0.1]},
+        }
+    }
+}
+
+
+def test_every_method_is_tuned_with_the_same_budget(tmp_path):
+    methods = compare(tmp_path, ["fedavg", "prox"], settings=TUNED)["methods"]
+    assert [sum(t["seeds"] for t in m["trials"]) for m in methods.values()] == [6, 6]
+    assert [m["tuned"]["train.lr"] for m in methods.values()] == [0.5, 0.5]
+    assert methods["fedavg"]["trials"][2]["validation"] is None
+    capped = compare(tmp_path, ["fedavg", "prox"], settings=TUNED | {"tune_budget": 2})["methods"]
+    assert [len(m["trials"]) for m in capped.values()] == [2, 2]
+
+
+def test_tuning_never_looks_at_test_data(tmp_path):
+    data = small().world.dataset
+    settings = {"tune": {"train.lr": [0.0, 0.1, 0.5]}}
+    honest = compare(tmp_path, ["fedavg"], 1, settings, data=data)["methods"]["fedavg"]
+    data.test.labels[:] = (data.test.labels + 1) % 10
+    misled = compare(tmp_path, ["fedavg"], 1, settings, data=data)["methods"]["fedavg"]
+    assert (misled["trials"], misled["tuned"]) == (honest["trials"], honest["tuned"])
+    assert misled["accuracy"][0] < honest["accuracy"][0] / 2
+
+
+def test_finished_runs_are_reused_until_the_users_code_changes(tmp_path):
+    mine, out = Path(shutil.copy(EXAMPLE, tmp_path)), tmp_path / "out"
+    methods = ["fedavg", f"{mine}:Smooth"]
+    compare(out, methods, 1)
+    before = finished(out)
+    summary = compare(out, methods, 2)
+    assert before.items() < finished(out).items()
+    assert len(before := finished(out)) == 4
+    mine.write_text(mine.read_text().replace("1 + client", "2 + client"))
+    changed = compare(out, methods, 2)
+    assert before.items() < finished(out).items()
+    assert changed["methods"]["fedavg"]["runs"] == summary["methods"]["fedavg"]["runs"]
+    assert not set(changed["methods"]["Smooth"]["runs"]) & set(summary["methods"]["Smooth"]["runs"])
+
+
+def test_a_grid_repeats_the_comparison(cli, tmp_path):
+    (tmp_path / "e.toml").write_text(SMALL_FILE)
+    options = "--methods", "fedavg,local", "--seeds", 1, "--grid", "partition.kind=iid,shards"
+    status, output, _ = cli("compare", tmp_path / "e.toml", "--out", tmp_path / "out", *options)
+    assert (status, output.count("has the highest accuracy")) == (0, 2)
+    cells = json.loads((tmp_path / "out" / "summary.json").read_text())["grid"]
+    assert [cell["folder"] for cell in cells] == ["partition.kind=iid", "partition.kind=shards"]
+
+
+@pytest.mark.parametrize(
+    ("methods", "settings", "cause"),
+    [
+        (["fedavg", "fedprx"], {}, "Did you mean 'fedprox'"),
+        (["fedavg", "fedbn"], {}, "fedbn: model.name"),
+        (["a"], {"variants": {"a": {"train": {"lrr": 1}}}}, "variants.a.train.lrr: unknown key"),
+        (["a"], {"variants": {"a": {"seed": 3}}}, "variants.a.seed"),
+        (["fedavg"], {"tune": {"train.lr": 0.1}}, "tune.train.lr: give a list"),
+        (["fedavg"], {"tune": {"train.lr": [0.1, -1]}}, "train.lr: should be greater"),
+        (["fedavg"], {"tune": {"seed": [1, 2]}}, "cannot be tuned"),
+    ],
+)
+def test_a_bad_comparison_is_refused_before_any_run(tmp_path, methods, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        compare(tmp_path / "out", methods, settings=settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_guides_method_is_short_and_conforms():
+    text = EXAMPLE.read_text()
+    assert len(text.splitlines()) < 40
+    assert text in (EXAMPLE.parents[1] / "docs" / "own-method.md").read_text()
+    fedloom.check_method(usercode.load("method.name", f"{EXAMPLE}:Smooth")())
+
+
+@pytest.mark.parametrize(
+    ("ours", "margin", "verdict"),
+    [
+        ([0.60, 0.61, 0.62], 0, "holds"),
+        ([0.60, 0.61, 0.62], 0.2, "does not hold"),
+        ([0.60, 0.45, 0.62], 0, "inconclusive"),
+        ([0.90, None, None], 0, "inconclusive"),
+    ],
+)
+def test_a_claims_verdict_comes_from_its_interval(ours, margin, verdict):
+    methods = {"a": {"accuracy": ours}, "b": {"accuracy": [0.5] * 3}}
+    assert Claim("", "", "a", "b", margin=margin).judge(methods)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("scale", "part"), [("cpu", "global-0.5"), ("paper", "personal-0.1")])
+def test_the_baselines_study_runs_shortened_on_local_data(cli, tmp_path, scale, part):
+    shorter = (
+        "rounds=1",
+        "tune_budget=1",
+        "train.epochs=1",
+        "data.train_limit=400",
+        "data.test_limit=50",
+    )
+    options = ["--scale", scale, "--only", part, "--seeds", 1, "--data", "digits", "--workers", 1]
+    options += [word for each in shorter for word in ("--set", each)]
+    status, output, errors = cli("reproduce", "baselines", "--out", tmp_path, *options)
+    assert status == 0, errors
+    assert output.count("inconclusive") == len(STUDIES["baselines"].parts[part].claims)
+    assert "This is not the study as it is defined" in output
+    summary = json.loads((tmp_path / f"{part}-{scale}" / "summary.json").read_text())
+    run = fedloom.Run(tmp_path / f"{part}-{scale}" / summary["methods"]["fedavg"]["runs"][0])
+    assert run.summary["clients"] == {"cpu": 20, "paper": 10}[scale]
