@@ -1,36 +1,93 @@
-"""``report.html``: one file that works offline."""
+"""``report.html``: one file that works offline, with its figures also saved for papers."""
 
 import base64
 import io
+import json
+import tomllib
 from pathlib import Path
+from typing import Any
 
-from jinja2 import Environment, PackageLoader
-from matplotlib.figure import Figure
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib import rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from PIL import Image
 
-from fedloom.experiment.results import Run
+from fedloom.errors import InputError
 from fedloom.files import write_atomically
-from fedloom.report import text
+from fedloom.report.blocks import Page, Plot
+from fedloom.report.comparison_page import comparison_page, grid_page
+from fedloom.report.records import COMPARISON, Comparison, Record, read_summary
+from fedloom.report.run_page import run_page
+from fedloom.report.style import WIDTH, styled
+from fedloom.report.tables import write_tables
+from fedloom.report.text import printable
+
+_DPI = 200
 
 
 def write_report(folder: Path) -> Path:
-    run = folder if isinstance(folder, Run) else Run(folder)
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.subplots()
-    lines = [line for line in run.metrics if "accuracy" in line]
-    for key in ("accuracy", "local_accuracy", "worst_class_accuracy"):
-        values = [100 * line[key] for line in lines]
-        axes.plot([line["round"] for line in lines], values, ".-", label=key.replace("_", " "))
-    axes.set(xlabel="Round", ylabel="%")
-    axes.legend(frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg")
-    environment = Environment(loader=PackageLoader("fedloom.report"), autoescape=True)
-    environment.filters.update(percent=text.percent, size=text.size)
-    page = environment.get_template("run.html").render(
-        summary=run.summary,
-        outcome=text.outcome(run.summary),
-        curve=base64.b64encode(picture.getvalue()).decode(),
-        settings=(run.path / "experiment.toml").read_text(encoding="utf-8"),
+    """Write the report of a finished run, a comparison or a grid, from the folder's files alone.
+
+    A comparison or a grid also gets ``results.csv``, ``results.md`` and ``results.tex``.
+    """
+    try:
+        with styled():
+            write_atomically(folder / "report.html", _html(_page(folder), folder / "figures"))
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"A file in {folder} is damaged ({error}). Restore it, or run again with --restart."
+        ) from None
+    except OSError as error:
+        raise InputError(f"The report in {folder} cannot be written: {error}") from None
+    return folder / "report.html"
+
+
+def _page(folder: Path) -> Page:
+    summary = read_summary(folder)
+    if COMPARISON not in summary:
+        return run_page(Record(folder))
+    if "grid" not in summary:
+        comparison = Comparison(folder, summary)
+        write_tables(folder, [({}, comparison)])
+        return comparison_page(comparison)
+    cells = []
+    for cell in summary["grid"]:
+        path = folder / cell["folder"]
+        cells.append((cell["settings"], Comparison(path, read_summary(path))))
+        write_report(path)
+    write_tables(folder, cells)
+    return grid_page(cells, [cell["folder"] for cell in summary["grid"]])
+
+
+def _html(page: Page, figures: Path) -> str:
+    environment = Environment(
+        loader=PackageLoader("fedloom.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    write_atomically(run.path / "report.html", page)
-    return run.path / "report.html"
+    environment.filters["kind"] = lambda block: type(block).__name__
+    plots = [block for _, blocks in page.sections for block in blocks if isinstance(block, Plot)]
+    pictures = {plot.name: _save(plot, figures) for plot in plots}
+    return environment.get_template("page.html").render(page=page, pictures=pictures)
+
+
+def _save(plot: Plot, folder: Path) -> dict[str, Any]:
+    """Write the PDF and the PNG. The page holds the PNG, whose size does not grow with the data."""
+    figure, png, pdf = plot.figure, io.BytesIO(), io.BytesIO()
+    figure.set_dpi(_DPI)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()  # type: ignore[no-untyped-call]
+    pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    pixels.convert("RGB").save(png, "png", dpi=(_DPI, _DPI))
+    # Finding the layout takes longer than drawing, so it is done once for both formats.
+    with rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
+    figure.savefig(pdf, format="pdf", dpi=_DPI, metadata={"CreationDate": None})
+    folder.mkdir(exist_ok=True)
+    for suffix, content in ("png", png), ("pdf", pdf):
+        (folder / f"{plot.name}.{suffix}").write_bytes(content.getvalue())
+    width = round(100 * figure.get_figwidth() / WIDTH)
+    return {"png": base64.b64encode(png.getvalue()).decode(), "width": width}

@@ -6,8 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+import numpy as np
 from cycler import cycler
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from fedloom.report.text import printable
@@ -15,6 +19,10 @@ from fedloom.report.text import printable
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31"
 """Okabe and Ito's colours, which colour-blind readers can tell apart, with brown for yellow."""
 GREY = "#6b7280"
+WIDTH = 7
+"""Inches: both columns of a paper."""
+_DASHES = "-", (0, (4, 1.5)), (0, (1, 1.2))
+_MARKERS = "osD^vPX<>"
 
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
@@ -26,6 +34,12 @@ _STYLE: Any = {
     "font.size": 9,
     "grid.color": "#e5e7eb",
     "legend.frameon": False,
+    "legend.fontsize": 8,
+    "xtick.labelsize": 8,
+    "ytick.labelsize": 8,
+    "figure.labelsize": 9,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4,
     "figure.constrained_layout.use": True,
     "savefig.dpi": 160,
     "pdf.fonttype": 42,
@@ -46,12 +60,66 @@ def shortened(name: str, most: int = 22) -> str:
     return name if len(name) <= most else name[: most - 1] + "…"
 
 
-def name_ticks(axis: Axis, names: Sequence[str], most: int = 30) -> bool:
-    """Label each position with its name if there is room, and otherwise number some."""
+def name_ticks(axis: Axis, names: Sequence[str], most: int = 30, room: int = 60) -> bool:
+    """Label each position with its name if there is room, and otherwise number some.
+
+    ``room`` is how many characters fit side by side."""
     if len(names) > most:
-        axis.set_major_locator(MaxNLocator(integer=True))
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         return False
-    slanted = axis.axis_name == "x" and sum(len(shortened(name)) + 2 for name in names) > 60  # type: ignore[attr-defined]
+    slanted = axis.axis_name == "x" and sum(len(shortened(name)) + 2 for name in names) > room  # type: ignore[attr-defined]
     options: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(range(len(names)), [shortened(name) for name in names], **options)
     return True
+
+
+def look(index: int) -> dict[str, Any]:
+    """Methods that share a colour differ in both dashes and marker."""
+    lap, place = divmod(index, len(COLOURS))
+    return {
+        "color": COLOURS[place],
+        "linestyle": _DASHES[lap % len(_DASHES)],
+        "marker": _MARKERS[index % len(_MARKERS)],
+    }
+
+
+def legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
+    """Below the axes, in as many columns as fit. The figure grows to hold it."""
+    # Matplotlib hides a label that starts with an underscore.
+    labels = [" " * name.startswith("_") + shortened(name, 40) for name in names]
+    rows = -(-len(labels) // (105 // (max(map(len, labels)) + 9)))
+    figure.set_figheight(figure.get_figheight() + 0.17 * rows)
+    columns = -(-len(labels) // rows)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=3)
+
+
+def method_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [shortened(name, 30) for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(left=False)
+    axes.grid(axis="x")
+
+
+def small_multiples(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    """Axes with the same limits, whose ticks are labelled only at the edges."""
+    rows = -(-count // columns)
+    figure = Figure(figsize=(WIDTH, 0.7 + height * rows))
+    every = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for place, axes in enumerate(every):
+        axes.tick_params(labelleft=place % columns == 0, labelbottom=place + columns >= count)
+    return figure, every
+
+
+def heatmap(axes: Axes, values: Any, written: str = "", **options: Any) -> AxesImage:
+    """``written`` is the format of the number in each cell. With none, the cells stay bare."""
+    options = {"cmap": "Blues", "aspect": "auto", "interpolation": "nearest"} | options
+    image = axes.imshow(values, **options)
+    axes.spines[:].set(visible=True, color="#d1d5db")
+    if written:
+        light = image.to_rgba(values)[..., :3] @ (0.3, 0.6, 0.1)
+        for (row, column), value in np.ndenumerate(values):
+            if value and np.isfinite(value):
+                colour = "white" if light[row, column] < 0.55 else "black"
+                place: Any = {"ha": "center", "va": "center", "in_layout": False}
+                axes.text(column, row, format(value, written), color=colour, size=7, **place)
+    return image

@@ -1,5 +1,6 @@
 """Figures in words."""
 
+import json
 from typing import Any
 
 
@@ -46,3 +47,8 @@ def skew(summary: dict[str, Any]) -> str:
         f"{measures['label_distance']:.2f} from the overall ones in total variation, where chance "
         f"alone gives {measures['label_distance_by_chance']:.2f}."
     )
+
+
+def setting(value: Any) -> str:
+    """A setting's value, as `--set` would take it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

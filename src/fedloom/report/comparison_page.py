@@ -1,0 +1,118 @@
+"""The page of a comparison, and that of a grid of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedloom.report.blocks import Block, Code, Fold, Link, Page, Table, Verdict
+from fedloom.report.changes import class_changes, overall_changes
+from fedloom.report.classes import confusion, label_results
+from fedloom.report.clients import split, spread_by_method
+from fedloom.report.curves import Curve, learning_curves
+from fedloom.report.metrics import ACCURACY, METRICS, Metric
+from fedloom.report.panels import panels
+from fedloom.report.records import Comparison, Entry
+from fedloom.report.tables import Cell, results_table
+from fedloom.report.text import setting
+from fedloom.report.traffic import traffic_by_method
+
+
+def comparison_page(comparison: Comparison) -> Page:
+    summary, entries = comparison.summary, comparison.entries
+    metric, seeds = METRICS[summary["metric"]], len(summary["seeds"])
+    others = [entry.name for entry in entries[1:]]
+    title = ", ".join(others) if len(others) <= 3 else f"{len(others)} methods"
+    subtitle = f"{seeds} seed{'s' * (seeds > 1)}"
+    sections: list[tuple[str, Sequence[Block]]] = [("", _verdict(comparison))]
+    if ran := [entry for entry in entries if entry.runs]:
+        first = ran[0].runs[0]
+        subtitle = f"{first.setting}, {first.summary['rounds']:,} rounds, {subtitle}"
+        # A variant may have data of its own, with other classes.
+        alike = [e for e in ran if e.runs[0].summary["classes"] == first.summary["classes"]]
+        sections += [
+            ("Learning", _learning(ran, metric)),
+            ("Differences", [overall_changes(entries, metric)]),
+            ("Classes", class_changes(entries, summary["classes"])),
+            ("Clients", spread_by_method(ran)),
+            ("Labels", [label_results(alike)])
+            if first.multi_label
+            else ("Confusion", [confusion(alike)]),
+            ("Bytes", traffic_by_method(ran)),
+            ("The split", split(first, f", for {ran[0].name} at seed {first.settings['seed']}")),
+            *(section for entry in ran for section in panels(entry)),
+        ]
+    sections += [
+        ("Notes", summary["notes"]),
+        ("Failed runs", _failures(entries)),
+        ("Tuning", _trials(entries, metric)),
+        ("Settings", _settings(comparison)),
+    ]
+    return Page(f"{title} against " * bool(others) + entries[0].name, subtitle, sections)
+
+
+def grid_page(cells: Sequence[Cell], folders: Sequence[str]) -> Page:
+    sections = [
+        (
+            _assignments(settings),
+            [*_verdict(comparison), Link("The full report", f"{folder}/report.html")],
+        )
+        for (settings, comparison), folder in zip(cells, folders, strict=True)
+    ]
+    return Page("A grid of comparisons", f"Over {', '.join(cells[0][0])}", sections)
+
+
+def _verdict(comparison: Comparison) -> list[Block]:
+    return [Verdict(comparison.summary["verdict"]), results_table([({}, comparison)])]
+
+
+def _learning(entries: Sequence[Entry], chosen: Metric) -> list[Block]:
+    blocks: list[Block] = []
+    for metric in dict.fromkeys((chosen, ACCURACY)):
+        curves = [Curve(entry.name, entry.index, metric.key, entry.runs) for entry in entries]
+        if curves := [curve for curve in curves if len(curve.points()[0])]:
+            blocks.append(learning_curves(metric.key, curves, metric, metric.label))
+    return blocks
+
+
+def _failures(entries: Sequence[Entry]) -> list[Block]:
+    rows = [
+        [entry.name, str(seed), message]
+        for entry in entries
+        for seed, message in entry.results["failed"].items()
+    ]
+    return [Table(["Method", "Seed", "What happened"], rows, words=(0, 2))] if rows else []
+
+
+def _trials(entries: Sequence[Entry], metric: Metric) -> list[Block]:
+    rows = [
+        [
+            entry.name,
+            _assignments(trial["settings"]),
+            "failed" if trial["validation"] is None else metric.number(trial["validation"]),
+            str(trial["seeds"]),
+            "chosen" * (trial["settings"] == entry.results["tuned"]),
+        ]
+        for entry in entries
+        for trial in entry.results["trials"]
+    ]
+    header = ["Method", "Trial", metric.label, "Seeds", ""]
+    return [Table(header, rows, "Trials are scored on validation data.", (0, 1, 4))] if rows else []
+
+
+def _settings(comparison: Comparison) -> list[Block]:
+    differences, entries = comparison.summary["differences"], comparison.entries
+    rows = []
+    for entry in entries:
+        own = {key: values.get(entry.name) for key, values in differences.items()}
+        rows.append([entry.name, _assignments({k: v for k, v in own.items() if v is not None})])
+    caption = "Every setting in which the methods differ."
+    table = Table(["Method", "Settings"], rows, caption, (0, 1))
+    files = [
+        Fold(f"experiment.toml of {entry.name}", Code(entry.runs[0].file))
+        for entry in entries
+        if entry.runs
+    ]
+    return [table if differences else "The methods differ in no setting.", *files]
+
+
+def _assignments(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key} = {setting(value)}" for key, value in settings.items())

@@ -1,0 +1,105 @@
+"""Runs and comparisons as their folders have them. No data is loaded, and no user's code run."""
+
+import json
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedloom.errors import InputError
+from fedloom.experiment.results import Run
+
+COMPARISON = "fedloom_comparison_format"
+Numbers = NDArray[np.float64]
+
+
+class Record(Run):
+    """A finished run with its settings."""
+
+    @cached_property
+    def file(self) -> str:
+        return (self.path / "experiment.toml").read_text(encoding="utf-8")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return tomllib.loads(self.file)
+
+    @property
+    def multi_label(self) -> bool:
+        return bool(self.details["schema"].get("task") == "multi-label")
+
+    def named(self, table: str, key: str = "name") -> str:
+        return Path(self.settings[table].get(key) or f"given {table}").name
+
+    @property
+    def setting(self) -> str:
+        return (
+            f"{self.named('model')} on {self.named('data', 'source')}, "
+            f"{self.summary['clients']:,} clients ({self.settings['partition']['kind']} split)"
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A method in a comparison."""
+
+    name: str
+    index: int
+    """Its place, which gives it the same look in every figure."""
+    results: dict[str, Any]
+    runs: Sequence[Record]
+
+    def values(self, key: str) -> list[float]:
+        """By seed, less those that gave no result."""
+        return [value for value in self.results.get(key) or () if value is not None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: Path
+    summary: dict[str, Any]
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """The baseline is the first."""
+        methods = self.summary["methods"]
+        names = sorted(methods, key=lambda name: name != self.summary["baseline"])
+        return [
+            Entry(name, index, methods[name], self._runs(methods[name]["runs"]))
+            for index, name in enumerate(names)
+        ]
+
+    def _runs(self, folders: list[str | None]) -> list[Record]:
+        paths = (self.path / folder for folder in folders if folder)
+        return [Record(path) for path in paths if (path / "summary.json").is_file()]
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """The summary of a finished run, a comparison or a grid."""
+    path, is_run = folder / "summary.json", (folder / "run.json").is_file()
+    if is_run and not path.is_file():
+        raise InputError(f"The run in {folder} has not finished. Run it again to resume it.")
+    summary = json.loads(path.read_bytes()) if path.is_file() else None
+    if not isinstance(summary, dict) or not (is_run or COMPARISON in summary):
+        raise InputError(
+            f"{folder} holds no finished run or comparison. "
+            "Give the --out folder of `fedloom run` or `fedloom compare`."
+        )
+    if summary.get(COMPARISON, 1) > 1:
+        raise InputError(f"{folder} was written by a newer fedloom. Upgrade fedloom.")
+    return summary
+
+
+def numbers(values: Iterable[Any]) -> Numbers:
+    """With NaN for ``None``."""
+    return np.array(list(values), dtype=float)
+
+
+def mean_over_seeds(rows: Iterable[Sequence[float | None]]) -> Numbers:
+    mean: Numbers = np.ma.masked_invalid(numbers(rows)).mean(0).filled(np.nan)
+    return mean

@@ -1,0 +1,68 @@
+"""The page of one run."""
+
+from fedloom.report.blocks import Block, Code, Fold, Page, Table, Verdict
+from fedloom.report.classes import class_results, confusion
+from fedloom.report.clients import client_spread, split
+from fedloom.report.curves import Curve, learning_curves
+from fedloom.report.metrics import ACCURACY, LOCAL, METRICS, WORST
+from fedloom.report.panels import panels
+from fedloom.report.records import Entry, Record
+from fedloom.report.text import duration, outcome, size
+from fedloom.report.traffic import run_traffic
+
+
+def run_page(run: Record) -> Page:
+    summary, alone = run.summary, Entry("", 0, {}, [run])
+    figures = {metric.label: metric.number(summary.get(key)) for key, metric in METRICS.items()}
+    figures |= {"Bytes": size(summary["bytes"]["total"]), "Time": duration(summary["seconds"])}
+    facts = (
+        f"{summary['parameters']:,} parameters. Trainer: {summary['trainer']}. "
+        f"Device: {summary['device']}. Fingerprint: {summary['fingerprint']}"
+    )
+    return Page(
+        run.named("method"),
+        f"{run.setting}, seed {run.settings['seed']}",
+        [
+            ("", [_verdict(run), Table(list(figures), [list(figures.values())], words=())]),
+            ("Learning", _learning(run)),
+            ("Classes", class_results(run)),
+            ("Clients", client_spread(run)),
+            ("Confusion", [] if run.multi_label else [confusion([alone])]),
+            ("Bytes", run_traffic(run)),
+            ("The split", split(run)),
+            *panels(alone),
+            ("Notes", summary["notes"]),
+            ("Settings", [facts, Fold("experiment.toml", Code(run.file))]),
+        ],
+    )
+
+
+def _verdict(run: Record) -> Verdict:
+    summary, sentences = run.summary, [outcome(run.summary)]
+    metric = METRICS[run.settings["evaluate"].get("metric", "accuracy")]
+    if metric is not ACCURACY:
+        value = metric.number(summary.get(metric.key)) + "%" * (metric.scale == 100)
+        sentences.insert(0, f"{metric.title}: {value}.")
+    if privacy := summary.get("privacy"):
+        epsilon = privacy["epsilon"]
+        sentences.append(
+            "Client-level differential privacy: "
+            + ("no bound on ε" if epsilon is None else f"ε = {epsilon:.3g}")
+            + f" at δ = {privacy['delta']:g}, with noise {privacy['noise']:.3g}, clipping at "
+            f"{privacy['clip']:g} and a sampling rate of {privacy['sampling_rate']:.3g}."
+        )
+    if summary["left_out"]:
+        sentences.append(f"Clients' results left out for NaN or infinity: {summary['left_out']:,}.")
+    sentences.append("This is one seed. To tell a difference from noise, use fedloom compare.")
+    return Verdict(sentences)
+
+
+def _learning(run: Record) -> list[Block]:
+    shown = enumerate((ACCURACY, LOCAL, WORST))
+    curves = [Curve(metric.title, index, metric.key, [run]) for index, metric in shown]
+    blocks: list[Block] = [learning_curves("accuracy", curves, ACCURACY, ACCURACY.label)]
+    metric = METRICS[run.settings["evaluate"].get("metric", "accuracy")]
+    curve = Curve(metric.title, 0, metric.key, [run])
+    if metric.scale == 1 and len(curve.points()[0]):
+        blocks.insert(0, learning_curves(metric.key, [curve], metric, metric.label))
+    return blocks

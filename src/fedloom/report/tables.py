@@ -1,0 +1,147 @@
+"""A comparison's results as a table: for the page, and as CSV, Markdown and LaTeX."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedloom.files import spreadsheet_text, write_atomically
+from fedloom.report.blocks import Table
+from fedloom.report.metrics import METRICS, PRECISION, Metric
+from fedloom.report.records import Comparison, Entry
+from fedloom.report.text import printable, setting, size
+
+Cell = tuple[dict[str, Any], Comparison]
+"""A comparison, and the settings that place it in a grid."""
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    # At the start of a row, these would be taken for arguments of the line break before.
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+def write_tables(folder: Path, cells: Sequence[Cell]) -> None:
+    table = results_table(cells)
+    write_atomically(folder / "results.csv", _csv(cells))
+    write_atomically(folder / "results.md", _markdown(table))
+    write_atomically(folder / "results.tex", _latex(table))
+
+
+def results_table(cells: Sequence[Cell]) -> Table:
+    first, every = cells[0][1], [entry for _, comparison in cells for entry in comparison.entries]
+    chosen, seeds = METRICS[first.summary["metric"]], len(first.summary["seeds"])
+    multi_label = any(entry.runs[0].multi_label for entry in every if entry.runs)
+    others = [m for m in METRICS.values() if m != chosen and (m != PRECISION or multi_label)]
+    private = any(entry.values("epsilon") for entry in every)
+    lacking = any(len(entry.values("accuracy")) < seeds for entry in every)
+    rows = []
+    for settings, comparison in cells:
+        for entry in comparison.entries:
+            difference = entry.results.get(f"{chosen.key}_difference")
+            sent, epsilon = entry.values("bytes"), entry.values("epsilon")
+            rows.append(
+                [
+                    *map(setting, settings.values()),
+                    entry.name,
+                    _spread(entry, chosen),
+                    chosen.interval(difference) if difference else "",
+                    entry.results.get("finding", "baseline"),
+                    *(_spread(entry, metric) for metric in others),
+                    size(statistics.fmean(sent)) if sent else "n/a",
+                    *[f"{max(epsilon):.3g}" if epsilon else "n/a"] * private,
+                    *[f"{len(entry.values('accuracy'))} of {seeds}"] * lacking,
+                ]
+            )
+    keys = list(cells[0][0])
+    header = [*keys, "Method", chosen.label, chosen.change, "Finding", *(m.label for m in others)]
+    header += ["Bytes", *["Epsilon"] * private, *["Seeds"] * lacking]
+    caption = (
+        f"Means ± standard deviations over {seeds} seeds. Differences from the baseline are paired "
+        "by seed, with 95% intervals."
+        if seeds > 1
+        else "One seed, so a difference has no interval and may be noise."
+    )
+    return Table(header, rows, caption, [*range(len(keys) + 1), len(keys) + 3])
+
+
+def _spread(entry: Entry, metric: Metric) -> str:
+    mean, deviation = _moments(entry.values(metric.key))
+    return metric.number(mean) + ("" if deviation is None else f" ± {metric.number(deviation)}")
+
+
+def _moments(values: list[float]) -> tuple[float | None, float | None]:
+    mean = statistics.fmean(values) if values else None
+    return mean, statistics.stdev(values) if len(values) > 1 else None
+
+
+def _csv(cells: Sequence[Cell]) -> str:
+    rows = []
+    for settings, comparison in cells:
+        for entry in comparison.entries:
+            row = {k: v if type(v) in (int, float) else setting(v) for k, v in settings.items()}
+            row |= {"method": entry.name, "finding": entry.results.get("finding", "baseline")}
+            row["seeds"] = len(entry.values("accuracy"))
+            for key in METRICS:
+                row[key], row[f"{key}_sd"] = _moments(entry.values(key))
+                difference = entry.results.get(f"{key}_difference") or {}
+                for part, suffix in ("mean", ""), ("low", "_low"), ("high", "_high"):
+                    row[f"{key}_difference{suffix}"] = difference.get(part)
+            row |= {key: _moments(entry.values(key))[0] for key in ("bytes", "seconds")}
+            rows.append(row | {"epsilon": max(entry.values("epsilon"), default=None)})
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [spreadsheet_text(_line(cell)) if isinstance(cell, str) else cell for cell in row]
+        for row in (rows[0], *(row.values() for row in rows))
+    )
+    return text.getvalue()
+
+
+def _markdown(table: Table) -> str:
+    # A bracket can start a link only if ( or [ follows its partner.
+    special = re.compile(r"[\\`*_<>|$&~@{}]|(?<=\])[(\[]|:(?=//)|\[(?=[\[^])")
+    header, *rows = (
+        [special.sub(r"\\\g<0>", _line(cell)) for cell in row]
+        for row in (table.header, *table.rows)
+    )
+    rule = ["---" if column in table.words else "--:" for column in range(len(header))]
+    lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+    return f"{''.join(lines)}\n{table.caption}\n"
+
+
+def _latex(table: Table) -> str:
+    def line(row: Sequence[str]) -> str:
+        cells = []
+        for column, cell in enumerate(row):
+            text = _line(cell).translate(str.maketrans(_LATEX))
+            ligatures_broken = re.sub("-(?=-)", "-{}", text)
+            cells.append(ligatures_broken if column in table.words else text.replace("-", "$-$"))
+        return " & ".join(cells) + r" \\"
+
+    columns = "".join("l" if i in table.words else "r" for i in range(len(table.header)))
+    lines = (
+        rf"% Needs \usepackage{{booktabs}}. {table.caption}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        line(table.header),
+        r"\midrule",
+        *map(line, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    )
+    return "\n".join(lines) + "\n"
+
+
+def _line(text: str) -> str:
+    return printable(text).replace("\n", " ")
