@@ -1,0 +1,86 @@
+"""The choice of a reader for a table, and the tables whose columns have types."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedloom.data.limits import check_size
+from fedloom.data.settings import DataSettings
+from fedloom.data.tables.delimited import read_delimited
+from fedloom.data.tables.table import MAX_FILE_BYTES, Table, check_extent
+from fedloom.errors import InputError
+
+_WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
+_WORKBOOK_STARTS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def read_table(
+    table: Path | pd.DataFrame, settings: DataSettings, expected: Collection[str], training: bool
+) -> Table:
+    """``expected`` names help to tell a text file's header from the lines around it."""
+    if isinstance(table, pd.DataFrame):
+        return _from_frame(table, training)
+    try:
+        check_size(str(table), table.stat().st_size, MAX_FILE_BYTES)
+        with table.open("rb") as file:
+            start = file.read(4)
+        if table.suffix.lower() in _WORKBOOKS or start in _WORKBOOK_STARTS:
+            raise InputError(f'{table} is a workbook or an archive. Save the table as "CSV UTF-8".')
+        if table.suffix.lower() in (".parquet", ".pq"):
+            return _read_parquet(table, training)
+        return read_delimited(table, settings, expected, training)
+    except OSError as error:
+        raise InputError(f"{table} cannot be read: {error.strerror}") from None
+
+
+def _read_parquet(path: Path, training: bool) -> Table:
+    try:
+        about = pq.read_metadata(path)
+        check_extent(str(path), about.num_rows, about.num_columns)
+        size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
+        check_size(f"{path}, unpacked,", size, MAX_FILE_BYTES)
+        # As a dictionary, a long text that is repeated takes its room only once.
+        names = [about.schema.column(n).path for n in range(about.num_columns)]
+        with pq.ParquetFile(path, read_dictionary=names, page_checksum_verification=True) as file:
+            content = file.read()
+        content.validate(full=True)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a Parquet file. Copy or export it again. "
+            f"({str(error).strip()})"
+        ) from None
+    return _typed(str(path), content.column_names, content.columns, content.num_rows, training)
+
+
+def _from_frame(frame: pd.DataFrame, training: bool) -> Table:
+    origin = "the data frame"
+    check_extent(origin, *frame.shape)
+    columns = list(frame.items())
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    columns += [(name, frame.index.get_level_values(name).to_series()) for name in named]
+    cells = [_from_series(series) for _, series in columns]
+    return _typed(origin, [str(name) for name, _ in columns], cells, len(frame), training)
+
+
+def _from_series(series: pd.Series) -> pa.ChunkedArray:
+    try:
+        cells = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        # Mixed types are read as the text that a file would hold.
+        cells = pa.array(list(map(str, series)), mask=series.isna().to_numpy())
+    return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+
+
+def _typed(
+    origin: str, names: list[str], columns: list[pa.ChunkedArray], rows: int, training: bool
+) -> Table:
+    kept = np.full(rows, not training or any(not cells.null_count for cells in columns))
+    if not kept.all():
+        for cells in columns:
+            kept |= cells.is_valid().to_numpy()
+        columns = [cells.filter(kept) for cells in columns]
+    return Table(origin, names, columns, np.flatnonzero(kept))

@@ -1,0 +1,107 @@
+"""A table's rows as samples: to train on, or to be labelled by a finished run."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedloom.data.dataset import Array, Dataset, Split
+from fedloom.data.images import read_images
+from fedloom.data.schema import Column, Schema
+from fedloom.data.settings import DataSettings
+from fedloom.data.source import Source
+from fedloom.data.tables import roles
+from fedloom.data.tables.features import Features, declared_features, found_features
+from fedloom.data.tables.read import read_table
+from fedloom.data.tables.table import Table
+from fedloom.errors import InputError
+from fedloom.settings import suggest
+
+
+def table_source(table: Path | pd.DataFrame, settings: DataSettings) -> Source:
+    """Until ``finish`` has run, the inputs are row numbers, unless they are images."""
+    named, names = roles.named_columns(settings), roles.label_names(settings)
+    declared = settings.declared.columns
+    expected = [name for name, _ in named] + [column.name for column in declared or ()]
+    content = read_table(table, settings, expected, training=True)
+    if not names:
+        raise InputError(
+            f"data.label: name the column of {content.origin} that holds the labels. "
+            f"{suggest('label', content.columns)}"
+        )
+    taken = {content.find(name, key): key for name, key in reversed(named)}
+    labels = roles.read_labels(content, settings)
+    owners = [roles.read_owners(content, settings, key) for key in ("group", "keep_together")]
+    parts = roles.read_split(content, settings, settings.split) if settings.split else None
+    source = Source(content.origin, {}, Schema(classes=names if labels.ndim == 2 else None))
+    if settings.image:
+        inputs = _images(table, content, settings.image, settings.declared)
+        schema = source.schema.model_copy(update={"bits": 8 * inputs.dtype.itemsize})
+        source = replace(source, schema=schema)
+    else:
+        inputs = np.arange(len(content))[:, None]
+        finish = partial(_encoded, _features(content, settings, taken), declared)
+        source = replace(source, finish=finish)
+    whole = Split(inputs, labels, *owners)
+    splits = {name: whole[rows] for name, rows in parts.items()} if parts else {"train": whole}
+    splits = {name: split for name, split in splits.items() if split or name == "train"}
+    return replace(source, splits=splits, notes=tuple(content.notes))
+
+
+def table_inputs(
+    table: Path | pd.DataFrame, settings: DataSettings, schema: Schema
+) -> tuple[list[str], Array, tuple[str, ...]]:
+    """The rows' ids, their unscaled inputs as ``schema`` encodes them, and notes."""
+    expected = [settings.image] if settings.image else [c.name for c in schema.columns or ()]
+    if not expected:
+        raise InputError("This run was not trained on a table. Give it input like its own data.")
+    content = read_table(table, settings, expected, training=False)
+    if settings.image:
+        inputs = _images(table, content, settings.image, schema)
+    else:
+        features = declared_features(content, schema.columns or (), settings, training=False)
+        inputs, notes = features.encode(schema.columns or (), np.arange(len(content)))
+        content.notes += notes
+    naming = filter(None, (content.get(name) for name in (settings.id, settings.image) if name))
+    column = next(naming, None)
+    ids = content.text(column) if column else list(map(str, range(len(content))))
+    return ids, inputs, tuple(content.notes)
+
+
+def _features(content: Table, settings: DataSettings, taken: dict[str, str]) -> Features:
+    if (declared := settings.declared.columns) is None:
+        return found_features(content, [n for n in content.columns if n not in taken], settings)
+    for column in declared:
+        if taken.get(content.get(column.name) or "") == "data.label":
+            raise InputError(
+                f"data.schema.columns: '{column.name}' is the label, so it is no input"
+            )
+    return declared_features(content, declared, settings, training=True)
+
+
+def _images(table: Path | pd.DataFrame, content: Table, name: str, schema: Schema) -> Array:
+    folder = table.parent if isinstance(table, Path) else Path()
+    paths = roles.image_paths(content, content.find(name, "data.image"), folder)
+    images, notes = read_images(paths, schema, content.origin)
+    content.notes += notes
+    return images
+
+
+def _encoded(features: Features, declared: tuple[Column, ...] | None, dataset: Dataset) -> Dataset:
+    columns, notes = (declared, []) if declared else features.fit(dataset.train.inputs[:][:, 0])
+
+    def encode(split: Split, name: str) -> Split:
+        inputs, unseen = features.encode(columns, split.inputs[:][:, 0])
+        notes.extend(f"In the {name} split: {note}" for note in unseen)
+        return replace(split, inputs=inputs)
+
+    return replace(
+        dataset,
+        train=encode(dataset.train, "training"),
+        test=encode(dataset.test, "test"),
+        validation=encode(dataset.validation, "validation") if dataset.validation else None,
+        schema=dataset.schema.model_copy(update={"columns": columns}),
+        notes=(*dataset.notes, *notes),
+    )
