@@ -285,6 +285,8 @@ def test_suggested_settings_load(save):
         "ignore": ["seen", "remark"],
     }
     assert load(path, **keys).schema.columns == (Column(name="lipid"),)
+    serial = save("visit date,x,y\n45296,1,0\n45337,2,1\n45376,3,1\n", "serial.csv")
+    assert suggest_settings(serial, DataSettings()) == {"label": "y", "ignore": ["visit date"]}
     assert "group" not in suggest_settings(path, DataSettings(label="hospital"))
     with pytest.raises(InputError, match="--label with one of: a, b"):
         suggest_settings(save("a,b\n1,2\n"), DataSettings())

@@ -95,6 +95,9 @@ def _is_id(table: Table, name: str, settings: DataSettings) -> bool:
 
 
 def _is_unfit(table: Table, name: str, settings: DataSettings) -> bool:
+    # A spreadsheet may have saved its dates as serial numbers, so the name counts too.
+    if re.search(r"(^|[ _.-])(date|timestamp)($|[ _.-])", fold(name)):
+        return True
     if not _is_text(table, name):
         return not is_typed_number(table, name)
     cells = cells_of(table, name, settings.missing)
