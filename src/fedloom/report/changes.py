@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedloom.report.blocks import Block, Fold, Plot, Table
-from fedloom.report.metrics import ACCURACY, Metric
+from fedloom.report.metrics import CHANGE, Metric, hundredths, interval
 from fedloom.report.records import Entry, Numbers, mean_over_seeds, numbers
 from fedloom.report.style import (
     GREY,
@@ -28,19 +28,19 @@ def overall_changes(entries: Sequence[Entry], metric: Metric) -> Plot:
     changes.axvline(0, color=GREY, lw=0.8)
     for row, entry in enumerate(entries):
         colour = look(entry.index)["color"]
-        values = metric.scale * numbers(entry.values(metric.key))
+        values = 100 * numbers(entry.values(metric.key))
         if len(values):
             levels.plot(values, [row] * len(values), "o", color=colour, alpha=0.55, mew=0, ms=5)
             levels.plot(values.mean(), row, "|", color=colour, ms=11, mew=1.5)
         if difference := entry.results.get(f"{metric.key}_difference"):
-            mean, low, high = metric.scale * _columns([difference])
+            mean, low, high = 100 * _columns([difference])
             changes.hlines(row, low, high, color=colour)
             face = colour if low[0] > 0 or high[0] < 0 else "white"
             changes.plot(mean, [row], "o", color=colour, mfc=face, ms=5)
     for axes in levels, changes:
         method_rows(axes, [entry.name for entry in entries])
     levels.set_xlabel(metric.label)
-    changes.set_xlabel(metric.change)
+    changes.set_xlabel(CHANGE)
     caption = f"Left: each seed, and the mean. Right: the difference from {entries[0].name}. "
     return Plot("differences", figure, caption + _MARKS)
 
@@ -60,7 +60,8 @@ def class_changes(entries: Sequence[Entry], classes: Sequence[str]) -> list[Bloc
     order = np.arange(len(classes)) if named else np.argsort(base, kind="stable")
     figure, panes = small_multiples(len(others), columns, 1.8 if len(others) == 1 else 1.3)
     every = [100 * _columns(entry.results[key])[:, order] for entry in others]
-    bottom, top = min(np.nanmin(every), 0), max(np.nanmax(every), 0)
+    # With few seeds, an interval can reach past what any accuracy could change by.
+    bottom, top = np.clip(np.nanmin(every), -100, 0), np.clip(np.nanmax(every), 0, 100)
     margin, x = 0.08 * (top - bottom) or 1, np.arange(len(classes))
     size = 4.5 if named else 3 if columns == 1 else 2
     for axes, entry, (mean, low, high) in zip(panes, others, every, strict=True):
@@ -76,13 +77,13 @@ def class_changes(entries: Sequence[Entry], classes: Sequence[str]) -> list[Bloc
     if len(others) == 1 and len(classes) <= 4:
         figure.set_figwidth(4)
     figure.supxlabel("Class" if named else "Classes, from the baseline's worst to its best")
-    figure.supylabel(ACCURACY.change)
+    figure.supylabel(CHANGE)
     caption = (
         f"Each class's accuracy, less that of {baseline.name}. {_MARKS} "
-        "By chance alone, about one interval in twenty does."
+        "Where nothing differs, about one in twenty still does."
     )
     rows = [
-        [name, ACCURACY.number(base[i]), *(ACCURACY.interval(e.results[key][i]) for e in others)]
+        [name, hundredths(base[i]), *(interval(e.results[key][i]) for e in others)]
         for i, name in enumerate(classes)
     ]
     header = ["Class", f"{baseline.name}, %", *(f"{entry.name}, points" for entry in others)]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedloom.report.blocks import Block, Fold, Plot, Table
-from fedloom.report.metrics import ACCURACY, AUC, PRECISION
+from fedloom.report.metrics import ACCURACY, AUC, PRECISION, hundredths
 from fedloom.report.records import Entry, Record, mean_over_seeds, numbers
 from fedloom.report.style import (
     COLOURS,
@@ -30,7 +30,7 @@ def class_results(run: Record) -> list[Block]:
         for metric in (ACCURACY, AUC, PRECISION)
     }
     rows = [
-        [name, *(metric.number(each[index]) for metric, each in values.items())]
+        [name, *(hundredths(each[index]) for each in values.values())]
         for index, name in enumerate(classes)
     ]
     table = Fold("Figures by class", Table(["Class", *(each.label for each in values)], rows))
@@ -41,12 +41,13 @@ def class_results(run: Record) -> list[Block]:
     figure = Figure(figsize=(WIDTH if len(classes) > 4 else 4, 2.5))
     axes = figure.subplots()
     if named:
-        axes.bar(range(len(classes)), accuracy, 0.7, color=COLOURS[0])
+        bars = axes.bar(range(len(classes)), accuracy, 0.7, color=COLOURS[0])
+        axes.bar_label(bars, fmt="%.0f", padding=2, size=7, bbox={"fc": "white", "lw": 0, "pad": 1})
     else:
         axes.stairs(np.nan_to_num(accuracy[order]), fill=True, color=COLOURS[0])
         axes.set_xlim(0, len(classes))
     axes.axhline(100 * summary["accuracy"], color=GREY, lw=1, ls="--")
-    name_ticks(axes.xaxis, classes, _NAMED, room=60 if len(classes) > 4 else 40)
+    name_ticks(axes.xaxis, classes, _NAMED, room=90 if len(classes) > 4 else 48)
     axes.set(xlabel="Class" if named else "Classes, from worst to best", ylabel=ACCURACY.label)
     axes.set_ylim(0, 100)
     axes.grid(axis="y")
@@ -70,10 +71,10 @@ def label_results(entries: Sequence[Entry]) -> Plot:
         ):
             mean = mean_over_seeds(run.summary[f"per_class_{metric.key}"] for run in entry.runs)
             style = look(entry.index) | {"linestyle": "none", "clip_on": False}
-            handles += axes.plot(np.arange(len(mean)) + shift, mean, **style)
-        axes.set(ylabel=metric.label, ylim=(0, 1), xlim=(-0.6, len(classes) - 0.4))
+            handles += axes.plot(np.arange(len(mean)) + shift, 100 * mean, **style)
+        axes.set(ylabel=metric.label, ylim=(0, 100), xlim=(-0.6, len(classes) - 0.4))
         axes.grid(axis="y")
-    panes[0].axhline(0.5, color=GREY, lw=1, ls="--")
+    panes[0].axhline(50, color=GREY, lw=1, ls="--")
     name_ticks(panes[1].xaxis, classes, _NAMED)
     panes[1].set_xlabel("Label")
     if entries[0].name:
@@ -87,6 +88,11 @@ def confusion(entries: Sequence[Entry]) -> Plot:
     columns = min(count, 2 if count == 4 else 3 if count <= 9 else 4)
     side = 4.2 if count == 1 else 5.8 / columns
     figure, panes = small_multiples(count, columns, side + 0.1)
+    if count == 1:
+        classes = entries[0].runs[0].summary["classes"]
+        side = min(side, 1.4 + 0.3 * len(classes))
+        margin = 0.06 * max(len(shortened(name)) for name in classes)
+        figure.set_size_inches(side + 1.4 + margin, side + 0.5)
     for axes, entry in zip(panes, entries, strict=True):
         classes = entry.runs[0].summary["classes"]
         counts = numbers(run.details["confusion"] for run in entry.runs).sum(0)
@@ -94,10 +100,9 @@ def confusion(entries: Sequence[Entry]) -> Plot:
         written = ".0f" if len(classes) <= 4.5 * side else ""
         image = heatmap(axes, shares.round() if written else shares, written, vmin=0, vmax=100)
         for axis in axes.xaxis, axes.yaxis:
-            name_ticks(axis, classes, most=int(7.2 * side), room=int(22 * side))
+            name_ticks(axis, classes, most=int(7.2 * side), room=int(15 * side))
         axes.set(title=shortened(entry.name, int(14 * side)), box_aspect=1)
     if count == 1:
-        figure.set_size_inches((4, 3) if len(classes) <= 4 else (5.6, 4.6))
         axes.set(xlabel="Predicted class", ylabel="True class")
     else:
         figure.supxlabel("Predicted class")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedloom.report.blocks import Block, Plot
-from fedloom.report.metrics import LOCAL
+from fedloom.report.blocks import Block, Fold, Plot, Table
+from fedloom.report.metrics import LOCAL, hundredths
 from fedloom.report.records import Entry, Record, numbers
 from fedloom.report.split import split_figure
 from fedloom.report.style import COLOURS, GREY, WIDTH, look, method_rows, name_ticks
 from fedloom.report.text import percent
 
-_NAMED = 20
+_NAMED, _LISTED = 20, 100
 _SOURCES = {
     "local_test": "on its own held-out samples",
     "group test samples": "on its group's test samples",
@@ -32,8 +32,8 @@ def client_spread(run: Record) -> list[Block]:
         ranked.bar(range(len(names)), values, 0.7, color=COLOURS[0])
         name_ticks(ranked.xaxis, names, room=50)
     else:
-        ranked.stairs(values, fill=True, color=COLOURS[0])
-        ranked.set_xlim(0, len(names))
+        ranked.fill_between(range(1, len(names) + 1), values, step="mid", color=COLOURS[0], lw=0)
+        ranked.set_xlim(1, len(names))
     ranked.set(xlabel="Clients, from worst to best", ylabel=LOCAL.label, ylim=(0, 100))
     many = len(names) > 200
     by_size.plot(
@@ -55,7 +55,10 @@ def client_spread(run: Record) -> list[Block]:
         f"Each client's accuracy, {_source(run)}. The dashed line is the mean. The worst client is "
         f"{names[0]}, at {percent(scores[0][1])}, and the median is {np.median(values):.1f}%."
     )
-    return [Plot("clients", figure, caption)]
+    rows = [[name, f"{held[name]:,}", hundredths(value)] for name, value in scores[:_LISTED]]
+    title = "Figures by client" if len(scores) <= _LISTED else f"The {_LISTED} worst clients"
+    table = Table(["Client", "Training samples", LOCAL.label], rows)
+    return [Plot("clients", figure, caption), Fold(title, table)]
 
 
 def spread_by_method(entries: Sequence[Entry]) -> list[Block]:
@@ -89,9 +92,10 @@ def split(run: Record, whose: str = "") -> list[Block]:
         details["class_counts"], sizes, details["clients"], run.summary["classes"]
     )
     held = np.count_nonzero(details["class_counts"], axis=1).mean()
+    extremes = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     caption = (
-        f"The training samples of each client by class{whose}. A client holds {min(sizes):,} to "
-        f"{max(sizes):,} samples, and {held:.1f} of {len(run.summary['classes'])} classes on average."
+        f"The training samples of each client by class{whose}. A client holds {extremes} samples, "
+        f"and {held:.1f} of {len(run.summary['classes'])} classes on average."
     )
     return [Plot("split", figure, caption)]
 

@@ -8,7 +8,7 @@ from fedloom.report.changes import class_changes, overall_changes
 from fedloom.report.classes import confusion, label_results
 from fedloom.report.clients import split, spread_by_method
 from fedloom.report.curves import Curve, learning_curves
-from fedloom.report.metrics import ACCURACY, METRICS, Metric
+from fedloom.report.metrics import ACCURACY, METRICS, Metric, hundredths
 from fedloom.report.panels import panels
 from fedloom.report.records import Comparison, Entry
 from fedloom.report.tables import Cell, results_table
@@ -69,7 +69,7 @@ def _learning(entries: Sequence[Entry], chosen: Metric) -> list[Block]:
     for metric in dict.fromkeys((chosen, ACCURACY)):
         curves = [Curve(entry.name, entry.index, metric.key, entry.runs) for entry in entries]
         if curves := [curve for curve in curves if len(curve.points()[0])]:
-            blocks.append(learning_curves(metric.key, curves, metric, metric.label))
+            blocks.append(learning_curves(metric.key, curves, metric.label))
     return blocks
 
 
@@ -87,7 +87,7 @@ def _trials(entries: Sequence[Entry], metric: Metric) -> list[Block]:
         [
             entry.name,
             _assignments(trial["settings"]),
-            "failed" if trial["validation"] is None else metric.number(trial["validation"]),
+            "failed" if trial["validation"] is None else hundredths(trial["validation"]),
             str(trial["seeds"]),
             "chosen" * (trial["settings"] == entry.results["tuned"]),
         ]

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from fedloom.report.blocks import Plot
-from fedloom.report.metrics import Metric
 from fedloom.report.records import Numbers, Record, numbers
-from fedloom.report.style import WIDTH, legend, look
+from fedloom.report.style import COLOURS, WIDTH, legend, look
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,21 @@ class Curve:
         return numbers(rounds), sent.mean(0), np.where(np.isfinite(values), values, np.nan)
 
 
-def learning_curves(name: str, curves: Sequence[Curve], metric: Metric, label: str) -> Plot:
+def learning_curves(name: str, curves: Sequence[Curve], label: str) -> Plot:
     ends = [numbers(run.summary.get(each.key) for run in each.runs) for each in curves]
-    totals = [float(np.mean([r.summary["bytes"]["total"] for r in each.runs])) for each in curves]
-    figure = Figure(figsize=(WIDTH, 3 if len(curves) <= 6 else 3.8))
+    totals = [_total(each.runs) for each in curves]
+    figure = Figure(figsize=(WIDTH, 3 if len(curves) <= len(COLOURS) else 3.8))
     by_round, *by_bytes = figure.subplots(1, 1 + any(totals), sharey=True, squeeze=False)[0]
     handles, starred = [], False
     for curve, end, total in zip(curves, ends, totals, strict=True):
         rounds, sent, values = curve.points()
-        values, end, style = metric.scale * values, metric.scale * end, look(curve.index)
+        values, end, style = 100 * values, 100 * end, look(curve.index)
         handles.append(_band(by_round, rounds, values, curve.index, len(curves)))
         for axes in by_bytes if total else ():
             _band(axes, sent, values, curve.index, len(curves))
         for axes in () if total else by_bytes:
-            axes.axhline(end.mean(), **style)
+            across = axes.get_yaxis_transform()
+            axes.plot((0, 0.9, 1), [end.mean()] * 3, transform=across, markevery=[1], **style)
         if len(rounds) and np.allclose(values[:, -1], end):
             continue
         starred = True
@@ -70,7 +70,7 @@ def learning_curves(name: str, curves: Sequence[Curve], metric: Metric, label: s
         "Test results against rounds" + " and against bytes on all links" * len(by_bytes) + ".",
         "Lines are means over seeds, and bands run from the lowest seed to the highest."
         * (seeds > 1),
-        "A method that sends nothing is a level line at its final result."
+        "A method that sends nothing in training is a level line at its final result."
         * (any(totals) and not all(totals)),
         "A star is the final result, after a method's finishing steps." * starred,
     )
@@ -86,15 +86,22 @@ def logged_curves(curves: Sequence[Curve]) -> Figure:
     return figure
 
 
+def _total(runs: Sequence[Record]) -> float:
+    sent = any(run.sends_in_training for run in runs)
+    return float(np.mean([run.summary["bytes"]["total"] for run in runs])) * sent
+
+
 def _band(axes: Axes, x: Numbers, values: Numbers, index: int, lines: int) -> Any:
     style = look(index)
     if len(values) > 1:
-        alpha = 0.18 if lines <= 6 else 0.08
+        alpha = 0.18 if lines <= len(COLOURS) else 0.08
         axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=alpha, lw=0)
     # Staggered markers show a line that lies under another.
-    step = max(1, len(x) // 6)
+    step = max(len(x) // 6, min(lines, 3) if len(x) > 5 else 1)
     marked = list(range(index % step, len(x), step))
-    return axes.plot(x, values.mean(0), markevery=marked, lw=1.4 if lines <= 6 else 1, **style)[0]
+    return axes.plot(
+        x, values.mean(0), markevery=marked, lw=1.4 if lines <= len(COLOURS) else 1, **style
+    )[0]
 
 
 def _rounds_axis(axes: Axes, label: str) -> None:

@@ -1,37 +1,34 @@
-"""How each figure of merit is named and written."""
+"""How each figure of merit is named and written. All are fractions, and are shown in percent."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
+
+CHANGE = "Difference, points"
 
 
 @dataclass(frozen=True)
 class Metric:
     key: str
     title: str
-    scale: int = 100
 
     @property
     def label(self) -> str:
-        return f"{self.title}, %" if self.scale == 100 else self.title
-
-    @property
-    def change(self) -> str:
-        return "Difference, points" if self.scale == 100 else "Difference"
-
-    def number(self, value: float | None, sign: str = "") -> str:
-        if value is None or math.isnan(value):
-            return "n/a"
-        return f"{self.scale * value:{sign}.{1 if self.scale == 100 else 3}f}"
-
-    def interval(self, difference: dict[str, Any]) -> str:
-        mean, low, high = (self.number(difference[key], "+") for key in ("mean", "low", "high"))
-        return mean if difference["low"] is None else f"{mean} [{low}, {high}]"
+        return f"{self.title}, %"
 
 
 ACCURACY = Metric("accuracy", "Accuracy")
 LOCAL = Metric("local_accuracy", "Local accuracy")
 WORST = Metric("worst_class_accuracy", "Worst class")
-AUC = Metric("auc", "AUC", 1)
-PRECISION = Metric("average_precision", "Average precision", 1)
+AUC = Metric("auc", "AUC")
+PRECISION = Metric("average_precision", "Average precision")
 METRICS = {metric.key: metric for metric in (ACCURACY, LOCAL, WORST, AUC, PRECISION)}
+
+
+def hundredths(fraction: float | None, form: str = ".1f") -> str:
+    return "n/a" if fraction is None or math.isnan(fraction) else format(100 * fraction, form)
+
+
+def interval(difference: dict[str, Any]) -> str:
+    mean, low, high = (hundredths(difference[key], "+.2f") for key in ("mean", "low", "high"))
+    return mean if difference["low"] is None else f"{mean} [{low}, {high}]"

@@ -89,5 +89,5 @@ def _save(plot: Plot, folder: Path) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
     for suffix, content in ("png", png), ("pdf", pdf):
         (folder / f"{plot.name}.{suffix}").write_bytes(content.getvalue())
-    width = round(100 * figure.get_figwidth() / WIDTH)
+    width = round(92 * figure.get_figwidth() / WIDTH)
     return {"png": base64.b64encode(png.getvalue()).decode(), "width": width}

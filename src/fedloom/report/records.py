@@ -33,6 +33,14 @@ class Record(Run):
     def multi_label(self) -> bool:
         return bool(self.details["schema"].get("task") == "multi-label")
 
+    @property
+    def sends_in_training(self) -> bool:
+        """Even a method that never communicates may have exchanged the scaling, in round 0."""
+        if not (ledger := self.path / "ledger.jsonl").is_file():
+            return bool(self.summary["bytes"]["total"])
+        with ledger.open("rb") as lines:
+            return any(json.loads(line)["round"] for line in lines)
+
     def named(self, table: str, key: str = "name") -> str:
         return Path(self.settings[table].get(key) or f"given {table}").name
 
@@ -92,6 +100,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
         )
     if summary.get(COMPARISON, 1) > 1:
         raise InputError(f"{folder} was written by a newer fedloom. Upgrade fedloom.")
+    if not is_run and not {"methods", "grid"} & summary.keys():
+        raise InputError(f"The comparison in {folder} has not finished. Run it again to resume it.")
     return summary
 
 

@@ -4,16 +4,23 @@ from fedloom.report.blocks import Block, Code, Fold, Page, Table, Verdict
 from fedloom.report.classes import class_results, confusion
 from fedloom.report.clients import client_spread, split
 from fedloom.report.curves import Curve, learning_curves
-from fedloom.report.metrics import ACCURACY, LOCAL, METRICS, WORST
+from fedloom.report.metrics import (
+    ACCURACY,
+    LOCAL,
+    METRICS,
+    WORST,
+    Metric,
+    hundredths,
+)
 from fedloom.report.panels import panels
 from fedloom.report.records import Entry, Record
-from fedloom.report.text import duration, outcome, size
+from fedloom.report.text import duration, outcome, percent, size
 from fedloom.report.traffic import run_traffic
 
 
 def run_page(run: Record) -> Page:
     summary, alone = run.summary, Entry("", 0, {}, [run])
-    figures = {metric.label: metric.number(summary.get(key)) for key, metric in METRICS.items()}
+    figures = {metric.label: hundredths(summary.get(key)) for key, metric in METRICS.items()}
     figures |= {"Bytes": size(summary["bytes"]["total"]), "Time": duration(summary["seconds"])}
     facts = (
         f"{summary['parameters']:,} parameters. Trainer: {summary['trainer']}. "
@@ -24,7 +31,7 @@ def run_page(run: Record) -> Page:
         f"{run.setting}, seed {run.settings['seed']}",
         [
             ("", [_verdict(run), Table(list(figures), [list(figures.values())], words=())]),
-            ("Learning", _learning(run)),
+            ("Learning", [_learning(run)]),
             ("Classes", class_results(run)),
             ("Clients", client_spread(run)),
             ("Confusion", [] if run.multi_label else [confusion([alone])]),
@@ -39,10 +46,8 @@ def run_page(run: Record) -> Page:
 
 def _verdict(run: Record) -> Verdict:
     summary, sentences = run.summary, [outcome(run.summary)]
-    metric = METRICS[run.settings["evaluate"].get("metric", "accuracy")]
-    if metric is not ACCURACY:
-        value = metric.number(summary.get(metric.key)) + "%" * (metric.scale == 100)
-        sentences.insert(0, f"{metric.title}: {value}.")
+    if (metric := _metric(run)) is not ACCURACY:
+        sentences.insert(0, f"{metric.title}: {percent(summary.get(metric.key))}.")
     if privacy := summary.get("privacy"):
         epsilon = privacy["epsilon"]
         sentences.append(
@@ -57,12 +62,11 @@ def _verdict(run: Record) -> Verdict:
     return Verdict(sentences)
 
 
-def _learning(run: Record) -> list[Block]:
-    shown = enumerate((ACCURACY, LOCAL, WORST))
+def _learning(run: Record) -> Block:
+    shown = enumerate(dict.fromkeys((ACCURACY, LOCAL, WORST, _metric(run))))
     curves = [Curve(metric.title, index, metric.key, [run]) for index, metric in shown]
-    blocks: list[Block] = [learning_curves("accuracy", curves, ACCURACY, ACCURACY.label)]
-    metric = METRICS[run.settings["evaluate"].get("metric", "accuracy")]
-    curve = Curve(metric.title, 0, metric.key, [run])
-    if metric.scale == 1 and len(curve.points()[0]):
-        blocks.insert(0, learning_curves(metric.key, [curve], metric, metric.label))
-    return blocks
+    return learning_curves("accuracy", [c for c in curves if len(c.points()[0])], "Test result, %")
+
+
+def _metric(run: Record) -> Metric:
+    return METRICS[run.settings["evaluate"].get("metric", "accuracy")]

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from fedloom.experiment.split import Partition
 from fedloom.report.style import GREY, name_ticks, styled
 
-_NAMED = 50
+_NAMED, _BANDS = 50, 250
 
 
 def split_figure(
@@ -26,7 +26,17 @@ def split_figure(
     rows = len(clients) if len(clients) <= _NAMED else 18
     figure = Figure(figsize=(7, 1.5 + 0.16 * max(rows, 8)))
     heat, bars = figure.subplots(1, 2, sharey=True, width_ratios=(5, 1))
-    image = heat.imshow(100 * shares, aspect="auto", cmap="Blues", vmin=0)
+    # More rows than the eye can resolve would only make noise, and a large file.
+    edges = np.linspace(0, len(shares), min(len(shares), _BANDS) + 1).round().astype(int)
+    bands = [band.mean(0) for band in np.split(shares, edges[1:-1])]
+    image = heat.imshow(
+        100 * np.array(bands),
+        aspect="auto",
+        cmap="Blues",
+        vmin=0,
+        interpolation="nearest",
+        extent=(-0.5, len(classes) - 0.5, len(clients) - 0.5, -0.5),
+    )
     if len(clients) <= 20 and len(classes) <= 12:
         for (row, column), count in np.ndenumerate(table):
             colour = "white" if shares[row, column] > 0.6 * shares.max() else "black"
@@ -38,6 +48,7 @@ def split_figure(
                 va="center",
                 color=colour,
                 size=7,
+                in_layout=False,
             )
     name_ticks(heat.xaxis, classes)
     named = name_ticks(heat.yaxis, clients, _NAMED)
@@ -45,13 +56,8 @@ def split_figure(
     if named:
         bars.barh(range(len(totals)), totals, color=GREY)
     else:
-        bars.stairs(
-            totals,
-            np.arange(len(totals) + 1) - 0.5,
-            orientation="horizontal",
-            fill=True,
-            color=GREY,
-        )
+        bars.fill_betweenx(range(len(totals)), totals, step="mid", color=GREY, lw=0)
+        bars.set_xlim(left=0)
     bars.set(xlabel="Samples", ylim=(len(totals) - 0.5, -0.5))
     bars.tick_params(left=False)
     bars.locator_params(axis="x", nbins=2)

@@ -41,6 +41,7 @@ _STYLE: Any = {
     "lines.linewidth": 1.4,
     "lines.markersize": 4,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.wspace": 0.05,
     "savefig.dpi": 160,
     "pdf.fonttype": 42,
     # A class may be called $5 or a_b.
@@ -67,7 +68,12 @@ def name_ticks(axis: Axis, names: Sequence[str], most: int = 30, room: int = 60)
     if len(names) > most:
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         return False
-    slanted = axis.axis_name == "x" and sum(len(shortened(name)) + 2 for name in names) > room  # type: ignore[attr-defined]
+    longest = max(len(shortened(name)) for name in names)
+    slanted = axis is axis.axes.xaxis and len(names) * (longest + 1) > room
+    place: Any = axis.axes.get_subplotspec()
+    if slanted and place.is_last_row() and place.is_first_col():
+        figure: Any = axis.figure
+        figure.set_figheight(figure.get_figheight() + 0.04 * longest)
     options: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(range(len(names)), [shortened(name) for name in names], **options)
     return True

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedloom.files import spreadsheet_text, write_atomically
 from fedloom.report.blocks import Table
-from fedloom.report.metrics import METRICS, PRECISION, Metric
+from fedloom.report.metrics import CHANGE, METRICS, PRECISION, Metric, hundredths, interval
 from fedloom.report.records import Comparison, Entry
 from fedloom.report.text import printable, setting, size
 
@@ -56,7 +56,7 @@ def results_table(cells: Sequence[Cell]) -> Table:
                     *map(setting, settings.values()),
                     entry.name,
                     _spread(entry, chosen),
-                    chosen.interval(difference) if difference else "",
+                    interval(difference) if difference else "",
                     entry.results.get("finding", "baseline"),
                     *(_spread(entry, metric) for metric in others),
                     size(statistics.fmean(sent)) if sent else "n/a",
@@ -65,7 +65,7 @@ def results_table(cells: Sequence[Cell]) -> Table:
                 ]
             )
     keys = list(cells[0][0])
-    header = [*keys, "Method", chosen.label, chosen.change, "Finding", *(m.label for m in others)]
+    header = [*keys, "Method", chosen.label, CHANGE, "Finding", *(m.label for m in others)]
     header += ["Bytes", *["Epsilon"] * private, *["Seeds"] * lacking]
     caption = (
         f"Means ± standard deviations over {seeds} seeds. Differences from the baseline are paired "
@@ -78,7 +78,7 @@ def results_table(cells: Sequence[Cell]) -> Table:
 
 def _spread(entry: Entry, metric: Metric) -> str:
     mean, deviation = _moments(entry.values(metric.key))
-    return metric.number(mean) + ("" if deviation is None else f" ± {metric.number(deviation)}")
+    return hundredths(mean) + ("" if deviation is None else f" ± {hundredths(deviation)}")
 
 
 def _moments(values: list[float]) -> tuple[float | None, float | None]:

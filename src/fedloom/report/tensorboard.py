@@ -35,6 +35,9 @@ class _Logger(Observer):
     def next_run(self, label: str) -> None:
         self._observer.next_run(label)
 
+    def reused(self, rounds: int) -> None:
+        self._observer.reused(rounds)
+
     def start(self, done: int, rounds: int, description: str) -> None:
         self._observer.start(done, rounds, description)
         self._folder.mkdir(parents=True, exist_ok=True)

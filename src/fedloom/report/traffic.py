@@ -1,6 +1,6 @@
 """Bytes by tier and direction."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,14 +9,19 @@ from matplotlib.ticker import EngFormatter
 
 from fedloom.report.blocks import Block, Fold, Plot, Table
 from fedloom.report.records import Entry, Record, numbers
-from fedloom.report.style import WIDTH, legend, method_rows
+from fedloom.report.style import GREY, WIDTH, legend, method_rows
 from fedloom.report.text import percent, size
 
-# Shades, because hues stand for methods in the other figures.
+# Each tier has a hue: dark for what goes down, and light for what comes up.
 _SHADES = {
-    "down": ("#1e3a5f", "#4a6f9b", "#2f5280"),
-    "up": ("#a9c0dc", "#d3dfee", "#86a5cb"),
-    "peer": ("#b08d57", "#d9c29a", "#7d6238"),
+    "server to client": "#1e3a5f",
+    "client to server": "#a9c0dc",
+    "edge to client": "#14614f",
+    "client to edge": "#9fd3c0",
+    "server to edge": "#6b3f87",
+    "edge to server": "#d5bce4",
+    "client to client": "#c49a52",
+    "edge to edge": "#8a4b1f",
 }
 _NOTHING = "Nothing was sent."
 _COUNTED = "A broadcast counts once for each recipient."
@@ -48,10 +53,9 @@ def traffic_by_method(entries: Sequence[Entry]) -> list[Block]:
         return [_NOTHING]
     figure = Figure(figsize=(WIDTH, 0.9 + 0.24 * len(entries)))
     axes, totals = figure.subplots(), np.zeros(len(entries))
-    handles, used = [], Counter[str]()
-    for (direction, _), column in zip(links, counts.T, strict=True):
-        shade = _SHADES[direction][used[direction] % 3]
-        used[direction] += 1
+    handles = []
+    for (_, tier), column in zip(links, counts.T, strict=True):
+        shade = _SHADES.get(tier, GREY)
         handles.append(axes.barh(range(len(entries)), column, 0.65, totals, color=shade))
         totals = totals + column
     axes.bar_label(handles[-1], [size(total) for total in totals], padding=3, size=8)
