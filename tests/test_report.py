@@ -89,6 +89,8 @@ def comparison(tmp_path_factory):
         fedloom.compare(experiment, out, methods=methods, seeds=2, data=made_up(), **QUIET)
 
     def rename(summary):
+        keys = "text", "measure", "published", "ours", "verdict"
+        summary["claims"] = [{key: f"<b>{key}" for key in keys}]
         for table in summary["methods"], *summary["differences"].values():
             table |= {new: table.pop(old) for old, new in zip(variants, NAMES, strict=True)}
 
@@ -150,6 +152,7 @@ def test_a_comparisons_report_in_a_browser(comparison, visit):
     cells = page.locator("td").all_text_contents()
     failure = comparison.summary["methods"][NAMES[2]]["failed"]["0"]
     assert {*CLASSES, *NAMES, failure, "0 of 2", "train.lr = 0.01", "chosen"} <= set(cells)
+    assert {"<b>text", "<b>published", "<b>verdict"} <= set(cells)
     assert any("train.lr = 1e+30" in cell for cell in cells)
 
 

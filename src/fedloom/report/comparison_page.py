@@ -22,7 +22,10 @@ def comparison_page(comparison: Comparison) -> Page:
     others = [entry.name for entry in entries[1:]]
     title = ", ".join(others) if len(others) <= 3 else f"{len(others)} methods"
     subtitle = f"{seeds} seed{'s' * (seeds > 1)}"
-    sections: list[tuple[str, Sequence[Block]]] = [("", _verdict(comparison))]
+    sections: list[tuple[str, Sequence[Block]]] = [
+        ("", _verdict(comparison)),
+        ("Claims", _claims(summary.get("claims", []))),
+    ]
     if ran := [entry for entry in entries if entry.runs]:
         first = ran[0].runs[0]
         subtitle = f"{first.setting}, {first.summary['rounds']:,} rounds, {subtitle}"
@@ -62,6 +65,13 @@ def grid_page(cells: Sequence[Cell], folders: Sequence[str]) -> Page:
 
 def _verdict(comparison: Comparison) -> list[Block]:
     return [Verdict(comparison.summary["verdict"]), results_table([({}, comparison)])]
+
+
+def _claims(claims: list[dict[str, str]]) -> list[Block]:
+    keys = "text", "measure", "published", "ours", "verdict"
+    rows = [[claim[key] for key in keys] for claim in claims]
+    header = ["Claim", "Metric", "Published", "Ours", "Verdict"]
+    return [Table(header, rows, words=range(len(keys)))] if rows else []
 
 
 def _learning(entries: Sequence[Entry], chosen: Metric) -> list[Block]:
