@@ -245,3 +245,15 @@ def test_weights_from_the_hub_are_asked_for_by_name(home, monkeypatch):
     initial = small({"model.weights": "someone/net"}).world.model.initial
     assert asked == [("someone/net", "model.safetensors")]
     torch.testing.assert_close(dict(initial), safetensors.torch.load_file(trained))
+
+
+def test_predict_reads_exported_weights_with_their_encoding(cli, home):
+    write_table(home / "patients.csv")
+    journey(cli, "patients.csv", "patients.csv")
+    cli("export", "run", "--out", "model.safetensors")
+    assert (
+        cli("predict", "model.safetensors", "patients.csv")[:2]
+        == cli("predict", "run", "patients.csv")[:2]
+    )
+    status, _, errors = cli("predict", "patients.csv", "patients.csv")
+    assert (status, "neither a run folder nor" in errors) == (2, True)

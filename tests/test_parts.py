@@ -119,7 +119,7 @@ def test_epsilon_is_the_accountants_and_grows_with_the_rounds(tmp_path):
     [
         ({"privacy": {}, "method.name": "scaffold"}, "hears only model updates"),
         ({"privacy": {}, "method.name": "gossip"}, "one server"),
-        ({"privacy": {}, "aggregate.kind": "median"}, "cannot be combined"),
+        ({"privacy": {}, "aggregate.kind": "median"}, "a plain sum"),
         ({"privacy": {}, "model.batch_norm": True}, "BatchNorm"),
         ({"aggregate.kind": "median", "method.name": "scaffold"}, "control_change"),
         ({"aggregate.kind": "median", "method.name": "fedproto"}, "sends none"),

@@ -11,6 +11,7 @@ from fedloom.engine.method import Method
 from fedloom.experiment import export as exporting
 from fedloom.experiment import predict as predicting
 from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.exported import read_exported
 from fedloom.experiment.file import ExperimentLike, read_experiment
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import reopen
@@ -24,7 +25,7 @@ from fedloom.studies import reproduce as reproducing
 from fedloom.studies.compare import Comparison
 from fedloom.studies.runs import Runner
 
-_DEMO_METHODS = "fedavg", "fedprox", "scaffold", "fedadam", "local", "central"
+_DEMO_METHODS = "fedavg", "fedrs", "scaffold", "fedadam", "hfedsn-counts", "local", "central"
 
 
 def run(
@@ -96,6 +97,7 @@ def reproduce(
     *,
     scale: str = "cpu",
     only: Sequence[str] = (),
+    data: Mapping[str, Path | str] | Path | str | None = None,
     seeds: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     workers: int | None = None,
@@ -104,14 +106,16 @@ def reproduce(
 ) -> dict[str, Comparison]:
     """Run a study's headline part, the parts in ``only``, or with ``only=["all"]`` all of them.
 
+    ``data`` points the study's data sets, by name, at local files.
     Each part's summary has ``claims``, with what was measured and a verdict on each.
     """
     folder, parts = Path(out or f"runs/{paper.lower()}"), {}
+    files = data if isinstance(data, Mapping) else {} if data is None else {"": data}
     names = only.split(",") if isinstance(only, str) else only
     with closing(ComparisonDisplay()) as display:
         runner = Runner(Given(), display if progress else Observer(), workers, device)
         for name, part in reproducing.reproduce(
-            paper, folder, scale, names, seeds, overrides or {}, runner
+            paper, folder, scale, names, seeds, files, overrides or {}, runner
         ):
             parts[name] = part
             write_report(part)
@@ -162,10 +166,14 @@ def predict(
 ) -> predicting.Predictions:
     """Label raw samples: a path, an array, a DataFrame or a data set.
 
+    ``run`` may also be an exported ``.safetensors`` file.
     ``model`` and ``method`` are needed only if the run was given them as objects.
     """
-    reopened = reopen(_folder(run), Given(None, model, method))
-    return predicting.predict(reopened, Path(inputs) if isinstance(inputs, str) else inputs, client)
+    if (path := _folder(run)).is_file():
+        predictor = read_exported(path, model)
+    else:
+        predictor = reopen(path, Given(None, model, method)).predictor(client)
+    return predicting.predict(predictor, Path(inputs) if isinstance(inputs, str) else inputs)
 
 
 def export(

@@ -1,8 +1,9 @@
 """The engine's invariants, as checks that any method can be put through."""
 
 import json
+import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,13 +14,19 @@ from typing import Any
 import numpy as np
 
 from fedloom.engine.method import Method
-from fedloom.engine.world import Pace
+from fedloom.engine.rounds import Engine, Progress
+from fedloom.engine.runtime import InProcess
+from fedloom.engine.world import Pace, World
 from fedloom.experiment.assemble import Assembly, Given, assemble
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.keys import Key, seeded
+from fedloom.training.order import Order
+from fedloom.training.requests import Fit
+from fedloom.training.trainer import Trainer
+from fedloom.weights import Weights
 
 _EXPERIMENT = {
     "rounds": 4,
@@ -143,13 +150,43 @@ def more_rounds_go_on(trial: Trial) -> None:
     )
 
 
+class _Shadowed(Trainer):
+    """Serves each `Fit` on both trainers, and notes their distance as a share of the change."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world.model, world.dataset.task, world.device)
+        self.gaps: list[float] = []
+
+    def serve(self, orders: Sequence[Order[Any]]) -> list[Any]:
+        answers = super().serve(orders)
+        for order, ours in zip(orders, answers, strict=True):
+            if isinstance(order.request, Fit):
+                plain = self._reference.fit(order).weights
+                gap, moved = (
+                    _norm(plain - other) for other in (ours.weights, order.request.weights)
+                )
+                self.gaps.append(gap / max(moved, 1e-6))
+        return answers
+
+
+def _norm(weights: Weights) -> float:
+    return math.hypot(*(float(tensor.norm()) for tensor in weights.values()))
+
+
 def fast_path_equals_plain(trial: Trial) -> None:
-    stacked = trial.plain.summary
-    _expect("reference" not in stacked["trainer"], " ".join(stacked["notes"]))
-    reference = trial.run(trial.assembly({"train.trainer": "reference"})).summary
+    """Request by request, because over a run rounding can tip a sampled bit, and then grow."""
+    assembly = trial.assembly()
+    world = assembly.world
+    trainer = vars(world)["trainer"] = _Shadowed(world)
+    engine = Engine(world, InProcess(world), Progress(), lambda line: None)
+    for _ in range(assembly.experiment.rounds):
+        engine.round()
+    engine.finish()
+    _expect("reference" not in trainer.used, f"Not stacked: {trainer.used.get('reference')}.")
+    gaps = trainer.gaps or [0.0]
     _expect(
-        bool(np.isclose(stacked["loss"], reference["loss"], rtol=1e-3)),
-        f"The trainers disagree: test loss {stacked['loss']} against {reference['loss']}.",
+        bool(np.quantile(gaps, 0.8) < 2e-3),
+        f"The two trainers disagree, by up to {max(gaps):.2%} of a client's change.",
     )
 
 

@@ -155,7 +155,7 @@ def reproduce(
     ] = "",
     seeds: Annotated[int | None, typer.Option(help="By default, the study's own number.")] = None,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Local files of the study's data.")
+        list[str] | None, typer.Option(metavar="[NAME=]PATH", help="Local files of a data set.")
     ] = None,
     assignments: Assignments = None,
     workers: Workers = None,
@@ -164,15 +164,16 @@ def reproduce(
     """Run a study, and print each claim beside what was measured."""
     from fedloom.studies.reproduce import claim_rows
 
-    overrides = ({"data.source": data} if data else {}) | _overrides(assignments)
+    files = {name: path for name, _, path in (text.rpartition("=") for text in data or ())}
     names = only.split(",") if only else ()
     parts = fedloom.reproduce(
         paper,
         out,
         scale=scale,
         only=names,
+        data=files,
         seeds=seeds,
-        overrides=overrides,
+        overrides=_overrides(assignments),
         workers=workers,
         device=device,
     )
@@ -186,7 +187,7 @@ def reproduce(
 
 @app.command()
 def predict(
-    folder: Folder,
+    folder: Annotated[Path, typer.Argument(help="A finished run, or an exported .safetensors.")],
     inputs: Annotated[
         Path, typer.Argument(metavar="INPUT", help="Samples, in a form like the training data's.")
     ],

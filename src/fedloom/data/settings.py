@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from fedloom.data.schema import Schema
 from fedloom.settings import Settings
 
 
 class DataSettings(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     source: str | None = None
     """A name from the catalogue, or a path relative to the experiment file."""
     train_limit: PositiveInt | None = None

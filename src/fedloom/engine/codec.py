@@ -8,7 +8,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedloom.engine.compressed import KINDS, Compressed, Packed
 from fedloom.weights import Weights
 
 Tree = Any
@@ -34,21 +34,6 @@ _NUMBERS: dict[str, torch.dtype] = {"int": torch.int64, "float": torch.float64}
 
 class CodecError(ValueError):
     """Bytes that `encode` did not write."""
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """Whole numbers below 2**bits, which travel in that many bits each and arrive as int32."""
-
-    values: Tensor
-    bits: int
-
-    def __post_init__(self) -> None:
-        values = self.values
-        if values.is_floating_point() or not 1 <= self.bits <= 31:
-            raise ValueError("Packed takes whole numbers, in 1 to 31 bits")
-        if values.numel() and not 0 <= int(values.min()) <= int(values.max()) < 1 << self.bits:
-            raise ValueError(f"these values do not fit in {self.bits} bits")
 
 
 def encode(tree: Tree) -> bytes:
@@ -98,6 +83,8 @@ def settled(tree: Tree) -> tuple[Tree, bool]:
             return (list if isinstance(value, list) else tuple)(map(visit, value))
         if isinstance(value, Packed):
             return value.values.to("cpu", torch.int32).contiguous()
+        if isinstance(value, Compressed):
+            return value.restore(value.shape, *visit(value.pieces))
         if isinstance(value, float):
             finite = finite and math.isfinite(value)
             return float(value)
@@ -130,6 +117,8 @@ def _outline(value: Any, leaves: list[Any]) -> _Outline:
     if isinstance(value, Packed):
         leaves.append(value)
         return ("packed", value.bits, *value.values.shape)
+    if isinstance(value, Compressed):
+        return (value.kind, ("plain", value.shape), _outline(value.pieces, leaves))
     if value is None or isinstance(value, bool | str):
         return ("plain", value)
     if isinstance(value, int | float):
@@ -177,6 +166,8 @@ def _rebuild(outline: list[Any], columns: dict[str, Tensor]) -> Tree:
         return unpack(1, rest).bool()
     if kind == "packed":
         return unpack(rest[0], rest[1:])
+    if kind in KINDS:
+        return KINDS[kind].restore(tuple(rest[0][1]), *_rebuild(rest[1], columns))
     if kind == "plain":
         return rest[0]
     return cut(_NAMES[_NUMBERS[kind]], 1).item()

@@ -1,7 +1,7 @@
 """Everything that a method is written with, in one place."""
 
 from fedloom.engine.channels import Collect, Sum
-from fedloom.engine.codec import Packed
+from fedloom.engine.compressed import Packed
 from fedloom.engine.method import Method, Panel, Phase, Stage, State, Step
 from fedloom.engine.net import Net
 from fedloom.engine.node import Node

@@ -10,6 +10,8 @@ from torch import nn
 from fedloom.engine.channels import Channel
 from fedloom.engine.codec import Tree
 from fedloom.engine.topology import Layout
+from fedloom.keys import Key
+from fedloom.models.masks import Masked
 from fedloom.models.model import Model
 from fedloom.settings import Settings
 from fedloom.training.requests import Request, TrainSettings
@@ -70,8 +72,8 @@ class Method(Settings):
     personal: ClassVar[bool] = False
     """Whether each client has a model of its own. Otherwise the server has the one model."""
     tasks: ClassVar[tuple[str, ...]] = ("single-label", "multi-label")
-    train_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Defaults for ``[train]``."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for ``[train]`` and ``[compression]``, by dotted key."""
 
     def round(self, net: "Net") -> list[Phase]:
         """The phases of one round."""
@@ -85,7 +87,7 @@ class Method(Settings):
         """Phases after the last round. A run that is extended goes on from before them."""
         return []
 
-    def network(self, model: Model) -> nn.Module | None:
+    def network(self, model: Model, key: Key) -> nn.Module | None:
         """A network to train in place of the user's, such as one with further modules."""
         return None
 
@@ -116,6 +118,10 @@ class Method(Settings):
 
     def local_predictor(self, node: "Node") -> nn.Module | None:
         """A client's model for data like its own, if that is not its `predictor`."""
+        return None
+
+    def compact(self, node: "Node") -> Masked | None:
+        """The `predictor` as a seed and masks, for export, if it has that form."""
         return None
 
     def panels(self, net: "Net") -> list[Panel]:

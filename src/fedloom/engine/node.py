@@ -88,6 +88,10 @@ class Node:
         """Randomness for this node, round and purpose: ``node.key("mask").torch()``."""
         return self._world.key("node", self.stage, self.round, self.name, *purpose)
 
+    def common_key(self, *purpose: str | int) -> Key:
+        """Randomness that is the same on every node in every round, as `Method.network` gets it."""
+        return self._world.key("common")(*purpose)
+
     def secret_key(self, *purpose: str | int) -> Key:
         """Like `key`, but the seed does not give it away."""
         return self._world.secret("node", self.stage, self.round, self.name, *purpose)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedloom.engine.channels import Channel, Form, Message, Sum, Total
 from fedloom.engine.method import channels_of
-from fedloom.engine.topology import Names
+from fedloom.engine.topology import Names, Role
 from fedloom.errors import InputError
 from fedloom.settings import Settings
 
@@ -44,7 +44,9 @@ class Part(Settings):
 
 
 class Transform(Part):
-    """Acts on a message as it leaves a client. The result is what is counted and sent."""
+    """Acts on a message as it leaves a node. The result is what is counted and sent."""
+
+    roles: ClassVar[tuple[Role, ...]] = ("client",)
 
     def acts_on(self, channel: Channel) -> bool:
         return self.accepts(channel)

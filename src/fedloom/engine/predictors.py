@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.data.samples import Samples
+from fedloom.engine.codec import settled
 from fedloom.engine.node import Node
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.rounds import Progress
@@ -44,7 +45,7 @@ def owners(world: World, progress: Progress, clients: Sequence[str]) -> list[Own
     if not world.method.personal:
         return [Owner(SERVER, state, Parcel((None,)))]
     server = Node(world, SERVER, _CLOCK, state) if world.topology.server else None
-    published = Parcel((server and world.method.publish(server),))
+    published = Parcel(settled((server and world.method.publish(server),))[0])
     return [Owner(name, progress.states.get(name), published) for name in clients]
 
 

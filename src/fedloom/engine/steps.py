@@ -161,7 +161,7 @@ class _Run:
 
     def _transformed(self, message: Message) -> Message | None:
         node, channel = self._node, message.channel
-        for part in self._world.transforms(channel) if node.role == "client" else ():
+        for part in self._world.transforms(channel, node.role):
             states, name = node._stored["parts"], f"{type(part).__name__} {channel.name}"
             changed = part.apply(node, message, states.setdefault(name, {}))
             if changed is None:

@@ -12,7 +12,7 @@ from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel
 from fedloom.engine.method import Method, Stage, family
 from fedloom.engine.parts import Part, Rule, Transform
-from fedloom.engine.topology import Topology
+from fedloom.engine.topology import Role, Topology
 from fedloom.errors import InputError
 from fedloom.keys import Key
 from fedloom.models.model import Model
@@ -98,8 +98,9 @@ class World:
             return self.train
         return self.train.in_round(clock.overall, sum(stage.rounds for stage in self.stages))
 
-    def transforms(self, channel: Channel) -> list[Transform]:
-        return [p for p in self.parts if isinstance(p, Transform) and p.acts_on(channel)]
+    def transforms(self, channel: Channel, role: Role) -> list[Transform]:
+        every = (part for part in self.parts if isinstance(part, Transform))
+        return [part for part in every if role in part.roles and part.acts_on(channel)]
 
     def rule(self, channel: Channel) -> Rule | None:
         return next((p for p in self.parts if isinstance(p, Rule) and p.accepts(channel)), None)

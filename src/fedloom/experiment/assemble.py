@@ -15,7 +15,8 @@ from fedloom.engine.method import Method, Stage
 from fedloom.engine.topology import make_topology
 from fedloom.engine.world import World
 from fedloom.errors import InputError
-from fedloom.experiment.settings import Experiment
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.settings import Experiment, flattened
 from fedloom.keys import Key, seeded
 from fedloom.methods import METHODS
 from fedloom.models.model import Model, plain_attributes
@@ -24,7 +25,6 @@ from fedloom.partitions.clients import Clients, make_clients
 from fedloom.partitions.kinds import KINDS
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import look_up, parse
-from fedloom.training.requests import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def make_world(
         if settings.weights is not None:
             weights, adapted = starting_weights(settings.weights, model)
             model, notes = model.starting_at(weights), notes + adapted
-        if (network := method.network(model)) is not None:
+        if (network := method.network(model, key("common"))) is not None:
             model = Model(network, shape, outputs)
     if not model.parameters:
         raise InputError("model: it has no parameters to train")
@@ -132,14 +132,13 @@ def choose_device(name: str) -> torch.device:
 
 
 def _completed(experiment: Experiment, given: Given, method: Method) -> Experiment:
-    table = experiment.table(defaults=True)
+    asked = flattened(experiment.table(defaults=False))
+    defaults = {key: value for key, value in method.defaults.items() if key not in asked}
+    if asked.get("train.optimizer") == "adam":
+        defaults.pop("train.momentum", None)
+    table = read_experiment(experiment, defaults).table(defaults=True)
     for key in ("variants", "tune", "tune_budget"):
         table.pop(key, None)
-    asked = experiment.train.model_dump(exclude_unset=True)
-    defaults = dict(method.train_defaults)
-    if asked.get("optimizer") == "adam":
-        defaults.pop("momentum", None)
-    table["train"] = parse(TrainSettings, defaults | asked, "train").model_dump()
     name = _plain(experiment.method.name) if given.method is None else _name_of(method)
     table["method"] = {"name": name} | method.model_dump(mode="json", exclude_none=True)
     table["partition"]["kind"] = _partition(experiment).kind

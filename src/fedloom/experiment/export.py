@@ -3,15 +3,14 @@
 import io
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedloom.data.dataset import task_of
 from fedloom.data.schema import Schema
 from fedloom.errors import InputError
+from fedloom.experiment.exported import as_safetensors
 from fedloom.experiment.reopen import Reopened
-from fedloom.experiment.results import tensors_of
 from fedloom.files import write_atomically
 
 
@@ -48,11 +47,11 @@ def export(run: Reopened, out: Path, client: str | int | None) -> Path:
     schema, suffix = run.world.dataset.schema, out.suffix.lower()
     if suffix not in (".safetensors", ".pt2"):
         raise InputError("--out: end it in .safetensors for the weights, or in .pt2 for a program")
-    module, described = run.predictor(client), schema.model_dump_json(exclude_none=True)
+    predictor = run.predictor(client)
     if suffix == ".safetensors":
-        content = safetensors.torch.save(tensors_of(module), {"format": "pt", "schema": described})
+        content = as_safetensors(predictor, run.experiment)
     else:
-        content = _traced(_Program(module, schema).eval(), schema, described)
+        content = _traced(_Program(predictor.module, schema).eval(), schema)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, content)
@@ -61,7 +60,7 @@ def export(run: Reopened, out: Path, client: str | int | None) -> Path:
     return out
 
 
-def _traced(program: nn.Module, schema: Schema, described: str) -> bytes:
+def _traced(program: nn.Module, schema: Schema) -> bytes:
     shape = (schema.shape or ()) if schema.columns is None else (len(schema.columns),)
     try:
         exported = torch.export.export(
@@ -76,5 +75,7 @@ def _traced(program: nn.Module, schema: Schema, described: str) -> bytes:
     for node in exported.graph.nodes:
         node.meta.pop("stack_trace", None)
     file = io.BytesIO()
-    torch.export.save(exported, file, extra_files={"schema.json": described})
+    torch.export.save(
+        exported, file, extra_files={"schema.json": schema.model_dump_json(exclude_none=True)}
+    )
     return file.getvalue()

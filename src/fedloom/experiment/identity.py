@@ -42,7 +42,11 @@ def differences(
 
 def comparable(table: dict[str, Any]) -> dict[str, Any]:
     """The settings that decide a result, apart from the rounds, by dotted key."""
-    flat = {key: value for key, value in flattened(table).items() if key not in _FREE}
+    flat = {
+        key: value
+        for key, value in flattened(table).items()
+        if key not in _FREE and not key.startswith("links.")
+    }
     for key in ("model.name", "method.name"):
         if usercode.names_a_file(flat[key]):
             flat[key] = PurePath(flat[key]).name

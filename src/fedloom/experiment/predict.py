@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedloom.data.dataset import Split
+from fedloom.data.dataset import Split, task_of
 from fedloom.data.samples import Samples
 from fedloom.data.unlabelled import read_unlabelled
-from fedloom.engine.predictors import logits_of
 from fedloom.errors import InputError
-from fedloom.experiment.reopen import Reopened
+from fedloom.experiment.exported import Predictor
 from fedloom.files import spreadsheet_text
-from fedloom.keys import seeded
+from fedloom.keys import Key, seeded
+from fedloom.training.reference import FORWARD_BATCH
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,18 @@ class Predictions:
             writer.writerow([*map(spreadsheet_text, texts), *(f"{p:.6g}" for p in row)])
 
 
-def predict(run: Reopened, data: Any, client: str | int | None) -> Predictions:
-    world, module = run.world, run.predictor(client)
-    schema, task, classes = world.dataset.schema, world.dataset.task, world.dataset.classes
-    new = read_unlabelled(data, run.experiment.data, schema)
+def predict(predictor: Predictor, data: Any) -> Predictions:
+    schema, task, classes = (
+        predictor.schema,
+        task_of(predictor.schema),
+        predictor.schema.classes or (),
+    )
+    new = read_unlabelled(data, predictor.data, schema)
     if not (count := len(new.inputs)):
         raise InputError("The input holds no samples")
-    with seeded(world.key("predict")):
-        logits = logits_of(module, Samples.of(Split(new.inputs, np.zeros(count)), schema), world)
+    batches = Samples.of(Split(new.inputs, np.zeros(count)), schema).batches(FORWARD_BATCH)
+    with seeded(Key()("predict")), torch.no_grad():
+        logits = torch.cat([predictor.module(batch.x) for batch in batches])
     decoded = task.decode(logits).numpy()
     labels = [
         classes[row] if not row.ndim else "|".join(classes[c] for c in np.flatnonzero(row))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-from torch import nn
 
 from fedloom import usercode
 from fedloom.data.dataset import Dataset, Split
@@ -16,6 +15,7 @@ from fedloom.engine.store import read_manifest
 from fedloom.engine.world import World
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given, make_world
+from fedloom.experiment.exported import Predictor
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.results import Run
@@ -45,7 +45,7 @@ class Reopened:
     world: World
     progress: Progress
 
-    def predictor(self, client: str | int | None) -> nn.Module:
+    def predictor(self, client: str | int | None) -> Predictor:
         """The one model, or the model that ``client`` uses on its own data."""
         world, names = self.world, self.world.clients.names
         chosen = [] if client is None else find_clients("--client", [client], names)
@@ -57,12 +57,12 @@ class Reopened:
         [owner] = owners(world, self.progress, chosen)
         try:
             with seeded(world.key("predict")):
-                local = (
-                    world.method.local_predictor(owner.node(world))
-                    if world.method.personal
-                    else None
+                node, method = owner.node(world), world.method
+                local = method.local_predictor(node) if method.personal else None
+                module = owner.predictor(world) if local is None else local.eval()
+                return Predictor(
+                    module, world.dataset.schema, self.experiment.data, method.compact(node)
                 )
-                return owner.predictor(world) if local is None else local.eval()
         except OSError as error:
             raise InputError(f"The run's checkpoint cannot be read: {error}") from None
 
@@ -84,7 +84,7 @@ def reopen(path: Path, given: Given) -> Reopened:
         if usercode.names_a_file(name):
             overrides[f"{section}.name"] = str(path / "code" / section / Path(name).name)
     record["settings"]["model"].pop("weights", None)
-    for key in ("aggregate", "privacy", "failure_rate"):
+    for key in ("aggregate", "compression", "privacy", "failure_rate"):
         record["settings"].pop(key, None)
     experiment = read_experiment(record["settings"], overrides)
     try:

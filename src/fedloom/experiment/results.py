@@ -16,6 +16,7 @@ from fedloom.engine.predictors import fingerprint, owners
 from fedloom.engine.rounds import Engine
 from fedloom.engine.topology import SERVER
 from fedloom.experiment.checkpoints import Notebook
+from fedloom.experiment.links import LinkSettings, transfer_seconds
 from fedloom.files import write_atomically, write_json
 
 _EACH_ROUND = (
@@ -70,7 +71,12 @@ def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def write_results(
-    path: Path, engine: Engine, scores: dict[str, Scores], notebook: Notebook, notes: list[str]
+    path: Path,
+    engine: Engine,
+    scores: dict[str, Scores],
+    notebook: Notebook,
+    notes: list[str],
+    links: LinkSettings | None,
 ) -> None:
     world, progress, test = engine.world, engine.progress, scores["test"]
     if not world.method.personal:
@@ -108,6 +114,8 @@ def write_results(
         "scaling": "computed from all clients" if world.shared_influence else "fixed",
         "notes": notes,
     }
+    if links is not None:
+        summary["transfer_seconds"] = transfer_seconds(path / "ledger.jsonl", world.topology, links)
     for part in world.parts:
         summary |= part.summary(world, progress.rounds)
     # It is written last, because it marks the run as finished.

@@ -2,6 +2,7 @@
 
 import json
 import time
+import tomllib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from fedloom.experiment.identity import differences
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
+from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.runtimes.local import available_cores, local_runtime, repeatable
 
@@ -38,7 +40,7 @@ def execute(
     try:
         with folder.locked(), repeatable(assembly.world.device):
             record = _claim(folder, assembly, restart)
-            if _finished_rounds(out) == rounds:
+            if _is_finished(out, assembly.experiment):
                 observer.reused(rounds)
                 return Run(out)
             with closing(Checkpoints(folder, rounds, assembly.world.pace, observer)) as checkpoints:
@@ -60,12 +62,15 @@ def execute(
     return Run(out)
 
 
-def _finished_rounds(out: Path) -> int | None:
-    """A damaged summary is as good as none: it is written again from the checkpoint."""
+def _is_finished(out: Path, experiment: Experiment) -> bool:
+    """If the summary is damaged, or other links are asked for, it is written again."""
     try:
-        return int(Run(out).summary["rounds"])
+        saved = tomllib.loads((out / "experiment.toml").read_text(encoding="utf-8"))
+        same = saved.get("links") == experiment.table(defaults=True).get("links")
+        same &= saved["evaluate"]["metric"] == experiment.evaluate.metric
+        return bool(same and Run(out).summary["rounds"] == experiment.rounds)
     except (FileNotFoundError, ValueError, KeyError):
-        return None
+        return False
 
 
 def _claim(folder: RunFolder, assembly: Assembly, restart: bool) -> dict[str, Any]:
@@ -139,7 +144,14 @@ class _Session:
             self._checkpoints.save()
             scores = scores if engine.progress.states == before else None
         self._tell_notes()
-        write_results(out, engine, scores or self._scores(), self._notebook, self._notes)
+        write_results(
+            out,
+            engine,
+            scores or self._scores(),
+            self._notebook,
+            self._notes,
+            self._experiment.links,
+        )
 
     def _round(self) -> dict[str, Scores] | None:
         engine, checkpoints = self._engine, self._checkpoints

@@ -12,9 +12,11 @@ from fedloom.engine.method import Method
 from fedloom.engine.parts import Part
 from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
+from fedloom.experiment.links import LinkSettings
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
 from fedloom.partitions.settings import PartitionSettings
+from fedloom.parts.compression import Compression
 from fedloom.parts.failures import Failures
 from fedloom.parts.privacy import Privacy
 from fedloom.parts.robust import Aggregate
@@ -60,7 +62,9 @@ class Experiment(Settings):
     topology: TopologySettings = Field(default_factory=TopologySettings)
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
     aggregate: Aggregate = Field(default_factory=Aggregate)
+    compression: Compression = Field(default_factory=Compression)
     privacy: Privacy | None = None
+    links: LinkSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""
     tune: dict[str, Any] | None = None
@@ -71,7 +75,10 @@ class Experiment(Settings):
     def parts(self) -> tuple[Part, ...]:
         failures = Failures(rate=self.failure_rate) if self.failure_rate else None
         rule = None if self.aggregate.kind == "mean" else self.aggregate
-        return tuple(part for part in (failures, self.privacy, rule) if part is not None)
+        compression = None if self.compression.kind == "none" else self.compression
+        return tuple(
+            part for part in (failures, self.privacy, compression, rule) if part is not None
+        )
 
     def table(self, *, defaults: bool) -> dict[str, Any]:
         """As plain data, with or without the keys that were left out."""

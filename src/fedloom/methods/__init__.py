@@ -8,6 +8,8 @@ from fedloom.methods.fedopt import FedAdam, FedAvgM, FedYogi
 from fedloom.methods.fedproto import FedProto
 from fedloom.methods.fedrs import FedRS
 from fedloom.methods.gossip import Gossip
+from fedloom.methods.hfedsn import HFedSN, HFedSNCounts
+from fedloom.methods.hierarchical import FedCams, HierFedPer, HierTopK
 from fedloom.methods.hierfavg import HierFAvg
 from fedloom.methods.partial import FedBN, FedPer, FedRep
 from fedloom.methods.personalised import Ditto, FedAvgFinetune
@@ -29,6 +31,11 @@ METHODS: dict[str, type[Method]] = {
     "ditto": Ditto,
     "fedavg-finetune": FedAvgFinetune,
     "hierfavg": HierFAvg,
+    "hier-fedper": HierFedPer,
+    "hier-topk": HierTopK,
+    "fedcams": FedCams,
+    "hfedsn": HFedSN,
+    "hfedsn-counts": HFedSNCounts,
     "gossip": Gossip,
     "fedproto": FedProto,
 }

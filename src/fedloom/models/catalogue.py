@@ -18,8 +18,8 @@ Units = Annotated[int, Field(gt=0, le=65536)]
 
 
 class Architecture(Settings):
-    axes: ClassVar[int | None] = 3
-    """The number of axes that a sample must have."""
+    axes: ClassVar[tuple[int, ...]] = (3,)
+    """The numbers of axes that a sample may have. With none listed, any."""
 
     @abstractmethod
     def build(self, shape: Shape, outputs: int) -> nn.Module: ...
@@ -28,7 +28,7 @@ class Architecture(Settings):
 class Mlp(Architecture):
     """Dense layers with ReLU, for samples of any shape."""
 
-    axes = None
+    axes = ()
     hidden: tuple[Units, ...] = (200, 200)
     """The sizes of the hidden layers."""
     batch_norm: bool = False
@@ -65,12 +65,27 @@ class Cnn(Architecture):
 class Cnn1d(Architecture):
     """Three convolutions along time, then the mean over it: for windows of sensor readings."""
 
-    axes = 2
+    axes = (2,)
     width: Channels = 32
     """The channels of the first convolution. Each later one has twice as many."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
         return small.cnn1d(shape, outputs, self.width)
+
+
+class Conv4(Architecture):
+    """Four 3 x 3 convolutions and two hidden dense layers, for images or sensor windows."""
+
+    axes = (3, 2)
+    width: Channels = 64
+    """The channels of the first two convolutions. The others have twice as many."""
+    hidden: Units | None = None
+    """The size of the dense layers. By default, four times the width."""
+    bias: bool = True
+    """Whether the layers have biases."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.conv4(shape, outputs, self.width, self.hidden or 4 * self.width, self.bias)
 
 
 class ResNet18(Architecture):
@@ -90,6 +105,7 @@ MODELS: dict[str, type[Architecture]] = {
     "lenet5": LeNet5,
     "cnn": Cnn,
     "cnn1d": Cnn1d,
+    "conv4": Conv4,
     "resnet18": ResNet18,
 }
 
@@ -117,10 +133,10 @@ class ModelSettings(Settings):
         if usercode.names_a_file(self.name):
             return self._build_users(shape, outputs)
         architecture = self.architecture()
-        if architecture.axes not in (None, len(shape)):
+        if architecture.axes and len(shape) not in architecture.axes:
             raise InputError(
-                f"model.name: {self.name} takes samples with {architecture.axes} axes, channels "
-                f"first, but the data's have shape {shape}. mlp takes any shape."
+                f"model.name: {self.name} takes samples with {architecture.axes[0]} axes, "
+                f"channels first, but the data's have shape {shape}. mlp takes any shape."
             )
         if architecture.axes and min(shape[1:]) < 8:
             raise InputError(

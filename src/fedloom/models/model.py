@@ -50,6 +50,10 @@ class Model:
         )
         """The paths of the BatchNorm layers."""
 
+    def layers(self) -> dict[str, nn.Module]:
+        """By path, to look at and not to change."""
+        return dict(self._template.named_modules())
+
     def names_under(self, *layers: str) -> tuple[str, ...]:
         """The names of the weights of these layers."""
         prefixes = tuple(f"{layer}." if layer else "" for layer in layers)
@@ -80,7 +84,7 @@ class Model:
 
     def _check_fit(self, head: str | None) -> str | None:
         """Run the network once, which also gives lazy layers their shapes, and find its head."""
-        layers = dict(self._template.named_modules())
+        layers = self.layers()
         if head is not None and head not in layers:
             raise InputError(f"model.head: there is no layer '{head}'. {suggest(head, layers)}")
         called: list[str] = []

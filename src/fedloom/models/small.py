@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from itertools import pairwise
 
 from torch import nn
 
@@ -33,6 +34,18 @@ def cnn1d(shape: tuple[int, ...], outputs: int, width: int) -> nn.Module:
     return _network(layers, 4 * width, (), outputs)
 
 
+def conv4(shape: tuple[int, ...], outputs: int, width: int, hidden: int, bias: bool) -> nn.Module:
+    convolution, pool = (nn.Conv2d, nn.MaxPool2d) if len(shape) == 3 else (nn.Conv1d, nn.MaxPool1d)
+    layers: dict[str, nn.Module] = {}
+    for number, pair in enumerate(pairwise((shape[0], width, width, 2 * width, 2 * width)), 1):
+        layers[f"conv{number}"] = convolution(*pair, 3, padding=1, bias=bias)
+        layers[f"relu{number}"] = nn.ReLU()
+        if number % 2 == 0:
+            layers[f"pool{number}"] = pool(2)
+    features = 2 * width * math.prod(side // 4 for side in shape[1:])
+    return _network(layers, features, (hidden, hidden), outputs, bias=bias)
+
+
 def _stage(number: int, convolution: nn.Module, pool: nn.Module) -> dict[str, nn.Module]:
     return {f"conv{number}": convolution, f"relu{number}": nn.ReLU(), f"pool{number}": pool}
 
@@ -43,13 +56,14 @@ def _network(
     hidden: tuple[int, ...],
     outputs: int,
     norm: bool = False,
+    bias: bool = True,
 ) -> nn.Module:
     layers = OrderedDict(front, flatten=nn.Flatten())
     for number, size in enumerate(hidden, 1):
-        layers[f"fc{number}"] = nn.Linear(features, size)
+        layers[f"fc{number}"] = nn.Linear(features, size, bias)
         if norm:
             layers[f"fc{number}_norm"] = nn.BatchNorm1d(size)
         layers[f"fc{number}_relu"] = nn.ReLU()
         features = size
-    layers["head"] = nn.Linear(features, outputs)
+    layers["head"] = nn.Linear(features, outputs, bias)
     return nn.Sequential(layers)

@@ -42,8 +42,8 @@ class Privacy(Transform, Rule):
         schema = world.dataset.schema
         if world.method.topology != "star" or len(updates) != 1 or others:
             problem = f"it needs one server that hears only model updates, and {name} has not"
-        elif any(isinstance(part, Rule) and part is not self for part in world.parts):
-            problem = "its noise is calibrated to a sum, so it cannot be combined with [aggregate]"
+        elif any(isinstance(part, Rule | Transform) and part is not self for part in world.parts):
+            problem = "its noise is for a plain sum: remove [aggregate] and [compression]"
         elif world.model.batch_norms and world.model.buffers:
             problem = "noise would break BatchNorm's statistics. Use GroupNorm, or no normalisation"
         elif schema.std is None or "columns" in world.dataset.learnt:

@@ -16,7 +16,7 @@ from fedloom.methods import METHODS
 from fedloom.settings import suggest
 
 MAX_CANDIDATES = 10_000
-_PARTS = "aggregate", "privacy", "failure_rate"
+_PARTS = "aggregate", "compression", "privacy", "failure_rate"
 _FIXED = "seed", "data.", "partition.", "evaluate.metric"
 """Tuning these would change what the candidates are scored on."""
 

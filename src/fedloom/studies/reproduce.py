@@ -9,10 +9,8 @@ from fedloom.experiment.file import read_experiment
 from fedloom.files import write_json
 from fedloom.settings import look_up
 from fedloom.studies.compare import Comparison, compare
-from fedloom.studies.intervals import in_points
 from fedloom.studies.papers import STUDIES
 from fedloom.studies.runs import Runner
-from fedloom.studies.summary import in_words
 
 
 def reproduce(
@@ -21,6 +19,7 @@ def reproduce(
     scale: str,
     only: Sequence[str],
     seeds: int | None,
+    files: Mapping[str, Path | str],
     overrides: Mapping[str, Any],
     runner: Runner,
 ) -> Iterator[tuple[str, Comparison]]:
@@ -30,16 +29,29 @@ def reproduce(
         raise InputError(f"--scale: choose cpu or paper, not '{scale}'")
     names = list(study.parts) if "all" in only else list(only) or list(study.parts)[:1]
     parts = {name.strip().lower(): look_up("--only", name, study.parts) for name in names}
+    sources = {
+        name: read_experiment(p.file, p.overrides).data.source or ""
+        for name, p in study.parts.items()
+    }
+    for name in filter(None, files):
+        look_up("--data", name, dict.fromkeys(sources.values(), True))
+    if "" in files and len({sources[name] for name in parts}) > 1:
+        raise InputError(f"--data: say which set it is, as in --data {sources[min(parts)]}=PATH")
+    files = {name.lower(): path for name, path in files.items()}
     for name, part in parts.items():
         scaled = study.paper_scale if scale == "paper" else {}
-        experiment = read_experiment(part.file, {**part.overrides, **scaled, **overrides})
+        local = files.get(sources[name], files.get(""))
+        source = {} if local is None else {"data.source": local}
+        experiment = read_experiment(part.file, {**part.overrides, **scaled, **source, **overrides})
         folder = out / f"{name}-{scale}"
         done = compare(
             experiment, folder, part.methods, study.seeds if seeds is None else seeds, {}, runner
         )
         claims = [claim.judge(done.summary["methods"]) for claim in part.claims]
         changed = [f"{key}={value}" for key, value in overrides.items()]
+        changed += [f"{seeds} seeds"] * (seeds not in (None, study.seeds))
         notes = [f"This is not the study as it is defined: {', '.join(changed)}."] * bool(changed)
+        notes += [f"{sources[name]} was read from {Path(local).name}."] if local else []
         summary = done.summary | {"claims": claims, "notes": notes + done.summary["notes"]}
         write_json(folder / "summary.json", summary)
         yield name, Comparison(folder, summary)
@@ -47,6 +59,5 @@ def reproduce(
 
 def claim_rows(claims: list[dict[str, Any]]) -> list[list[str]]:
     return [["Claim", "Metric", "Published", "Ours", "Verdict"]] + [
-        [c["text"], in_words(c["metric"]), c["published"], in_points(c["difference"]), c["verdict"]]
-        for c in claims
+        [c["text"], c["measure"], c["published"], c["ours"], c["verdict"]] for c in claims
     ]

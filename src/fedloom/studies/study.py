@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedloom.studies.intervals import paired_difference
+from fedloom.studies.intervals import in_points, paired_difference
+from fedloom.studies.summary import in_words
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,41 @@ class Claim:
             verdict = "holds"
         elif difference["high"] is not None and difference["high"] <= self.margin:
             verdict = "does not hold"
-        return vars(self) | {"difference": difference, "verdict": verdict}
+        return vars(self) | {
+            "measure": in_words(self.metric),
+            "ours": in_points(difference),
+            "difference": difference,
+            "verdict": verdict,
+        }
+
+
+@dataclass(frozen=True)
+class Saving:
+    """That ``method`` sends at least ``times`` fewer bytes than ``against``, with every seed."""
+
+    text: str
+    published: str
+    method: str
+    against: str
+    times: float
+    both_ways: bool
+
+    def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
+        def least(key: str) -> float | None:
+            pairs = zip(methods[self.against][key], methods[self.method][key], strict=True)
+            return min((theirs / ours for theirs, ours in pairs if theirs and ours), default=None)
+
+        up, both = least("bytes_up"), least("bytes")
+        ratio = both if self.both_ways else up
+        return vars(self) | {
+            "measure": "bytes both ways" if self.both_ways else "bytes up",
+            "ours": "no result" if ratio is None else f"{up:.1f}x up, {both:.1f}x both ways",
+            "verdict": "inconclusive"
+            if ratio is None
+            else "holds"
+            if ratio >= self.times
+            else "does not hold",
+        }
 
 
 @dataclass(frozen=True)
@@ -37,7 +72,7 @@ class StudyPart:
 
     file: Path
     methods: tuple[str, ...]
-    claims: tuple[Claim, ...]
+    claims: tuple[Claim | Saving, ...]
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -61,6 +61,8 @@ def _figures(out: Path, outcome: Outcome, seeds: list[int]) -> dict[str, Any]:
     return {
         **{key: [attempt.figure(key) for attempt in attempts] for key in keys},
         "bytes": [(attempt.figure("bytes") or {}).get("total") for attempt in attempts],
+        "bytes_up": [(attempt.figure("bytes") or {}).get("up") for attempt in attempts],
+        "transfer_seconds": [(a.figure("transfer_seconds") or {}).get("total") for a in attempts],
         "epsilon": [(attempt.figure("privacy") or {}).get("epsilon") for attempt in attempts],
         "runs": [a.run and a.run.path.relative_to(out).as_posix() for a in attempts],
         "failed": {str(s): a.failure for s, a in zip(seeds, attempts, strict=True) if not a.run},

@@ -1,6 +1,7 @@
 """The studies, by the names that ``fedloom reproduce`` takes."""
 
 from fedloom.studies.papers.baselines import BASELINES
+from fedloom.studies.papers.hfedsn import HFEDSN
 from fedloom.studies.study import Study
 
-STUDIES: dict[str, Study] = {"baselines": BASELINES}
+STUDIES: dict[str, Study] = {"baselines": BASELINES, "hfedsn": HFEDSN}

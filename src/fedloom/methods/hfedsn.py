@@ -1,0 +1,242 @@
+"""H-FedSN (arXiv 2412.06210): masks over frozen weights, from client to edge to cloud."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fedloom.engine.contract import (
+    Batch,
+    BoundModel,
+    Collect,
+    Fit,
+    Method,
+    Net,
+    Node,
+    Packed,
+    Panel,
+    Phase,
+    State,
+    Step,
+    Sum,
+    Weights,
+)
+from fedloom.errors import InputError
+from fedloom.keys import Key
+from fedloom.models.masks import Masked, frozen_weights, maskable_layers
+from fedloom.models.model import Model
+from fedloom.settings import suggest
+
+_SCORE = "score of "
+_CERTAIN = 0.01
+"""Probabilities stay this far from 0 and 1, so that their logits are finite."""
+
+
+class HFedSN(Method):
+    """Clients learn which of a random network's weights to keep, and upload one bit for each."""
+
+    topology = "hierarchy"
+    personal = True
+    defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 0.1, "train.batch_size": 64}
+
+    shared_layers: tuple[str, ...] | None = None
+    """By default the convolutions, or with none, all but the head. [] trains alone."""
+    reset_every: PositiveInt = 10
+    """Rounds after which the Beta counts start afresh. 1 makes the rule a plain mean."""
+    prior: Annotated[float, Field(ge=1)] = 1.0
+    """Lambda 0, at which alpha and beta start. Below 1 their mode is not defined."""
+    gain: PositiveFloat = 2.0
+    """Weights are plus or minus this over the root of their fan-in."""
+    mask: Literal["threshold", "sample", "mean"] = "threshold"
+    """The mask that predictions use."""
+
+    belief = Collect()
+    bits = Sum()
+
+    def network(self, model: Model, key: Key) -> nn.Module:
+        like = model.initial.only(model.names_under(*maskable_layers(model))).without(model.buffers)
+        return model.build(frozen_weights(key("frozen").seed, self.gain, like)).requires_grad_()
+
+    def shared(self, model: Model) -> tuple[str, ...]:
+        layers = self.shared_layers
+        if layers is None:
+            kinds = maskable_layers(model)
+            layers = tuple(path for path, convolves in kinds.items() if convolves)
+            layers = layers or tuple(path for path in kinds if path != model.head_layer)
+        return tuple(name for name in model.names_under(*layers) if name in model.parameters)
+
+    def check(self, model: Model, train: Any) -> None:
+        for layer in (each for each in self.shared_layers or () if not model.names_under(each)):
+            hint = suggest(layer, maskable_layers(model))
+            raise InputError(f"method.shared_layers: there is no layer '{layer}'. {hint}")
+
+    def round(self, net: Net) -> list[Phase]:
+        cohort = net.cohort()
+        return [
+            Phase(self.broadcast, net.server),
+            Phase(self.relay, net.edges, cohort=cohort),
+            Phase(self.train, cohort),
+            Phase(self.gather, net.edges),
+            Phase(self.aggregate, net.server),
+        ]
+
+    def client_state(self, client: Node) -> State:
+        """Every node can draw the first scores, N(0, 1), from the seed."""
+        generator, model = client.common_key("scores").torch(), client.model
+        shapes = {name: model.initial[name].shape for name in model.parameters}
+        return {
+            "scores": Weights({n: torch.randn(s, generator=generator) for n, s in shapes.items()})
+        }
+
+    def server_state(self, cloud: Node) -> State:
+        scores = self.client_state(cloud)["scores"].only(self.shared(cloud.model))
+        return {"belief": scores.map(torch.sigmoid)}
+
+    def broadcast(self, cloud: Node) -> None:
+        if cloud.state["belief"]:
+            cloud.send(self.belief, cloud.children, self.on_the_wire(cloud.state["belief"]))
+
+    def relay(self, edge: Node, cohort: list[str]) -> None:
+        if belief := edge.receive(self.belief):
+            drawn = set(cohort)
+            edge.send(
+                self.belief, [c for c in edge.children if c in drawn], self.on_the_wire(belief)
+            )
+
+    def train(self, client: Node) -> Step:
+        scores = self._believing(client.state["scores"], client.receive(self.belief))
+        named = {_SCORE + name: score for name, score in scores.items()}
+        frozen = client.model.initial.only(scores)
+        trained = yield Fit(
+            frozen | named,
+            client.data,
+            loss=self.loss,
+            given={"task": client.task},
+            trainable=named,
+        )
+        scores = client.state["scores"] = Weights({n: trained.weights[_SCORE + n] for n in scores})
+        if shared := scores.only(self.shared(client.model)).map(torch.sigmoid):
+            client.send(self.bits, client.parent, _sampled(shared, client.key("upload")))
+            undecided = torch.cat([(p - 0.5).abs().flatten() < 0.4 for p in shared.values()])
+            client.log("undecided", undecided.float().mean().item())
+
+    def loss(self, model: BoundModel, batch: Batch, task: Any) -> Tensor:
+        """Each pass draws a mask, and the gradient goes straight through the draw."""
+        masked = {}
+        for name, weight in model.weights.items():
+            if not name.startswith(_SCORE):
+                p = model.weights[_SCORE + name].sigmoid()
+                masked[name] = weight * ((batch.uniform(p.shape) < p) + (p - p.detach()))
+        loss: Tensor = task.losses(model.using(masked)(batch.x), batch.y).mean()
+        return loss
+
+    def gather(self, edge: Node) -> None:
+        bits = edge.total(self.bits)
+        if counts := self._since_reset(edge, bits and (bits.sum, bits.count)):
+            edge.send(self.bits, edge.parent, _sampled(self.mode(*counts), edge.key("upload")))
+
+    def aggregate(self, cloud: Node) -> None:
+        bits = cloud.total(self.bits)
+        if counts := self._since_reset(cloud, bits and (bits.sum, bits.count)):
+            cloud.state["belief"] = self.mode(*counts)
+
+    def mode(self, ones: Weights, votes: int) -> Weights:
+        """(alpha - 1) / (alpha + beta - 2), with alpha = prior + ones and beta = prior + zeros."""
+        return (ones + (self.prior - 1)) / (votes + 2 * (self.prior - 1))
+
+    def on_the_wire(self, belief: Any) -> Any:
+        return belief
+
+    def probabilities(self, belief: Any) -> Weights:
+        return Weights(belief)
+
+    def _since_reset(self, node: Node, arrived: Any) -> tuple[Weights, int] | None:
+        """Add the ones and votes that have arrived. With none, there is nothing new to say."""
+        state = node.state
+        if (node.round - 1) % self.reset_every == 0:
+            state.update(ones=0, votes=0)
+        if not arrived:
+            return None
+        state.update(ones=arrived[0] + state["ones"], votes=arrived[1] + state["votes"])
+        return state["ones"], state["votes"]
+
+    def _believing(self, scores: Weights, belief: Any) -> Weights:
+        return (
+            scores | self.probabilities(belief).map(lambda p: p.logit(_CERTAIN))
+            if belief
+            else scores
+        )
+
+    def compact(self, node: Node) -> Masked | None:
+        if self.mask == "mean":
+            return None
+        scores = node.state["scores"]
+        sample = self.mask == "sample"
+        masks = (
+            _sampled(scores.map(torch.sigmoid), node.key("mask"))
+            if sample
+            else scores.map(lambda s: s > 0)
+        )
+        return Masked(node.common_key("frozen").seed, self.gain, masks)
+
+    def predictor(self, node: Node) -> nn.Module:
+        """A client's own scores, as it last trained them."""
+        masked = self.compact(node)
+        masks = masked.masks if masked else node.state["scores"].map(torch.sigmoid)
+        return node.model.build(node.model.initial.only(masks) * masks)
+
+    def panels(self, net: Net) -> list[Panel]:
+        if not (belief := net.state["belief"]):
+            return []
+        rows: list[list[str | float]] = [
+            [name, p.numel(), f"{p.mean():.1%}", f"{((p - 0.5).abs() >= 0.4).float().mean():.1%}"]
+            for name, p in self.probabilities(belief).items()
+        ]
+        return [
+            Panel(
+                "Shared masks",
+                "The table has the cloud's last probabilities. The curve is the share of a "
+                "client's shared weights that are undecided after training: between 0.1 and 0.9.",
+                curves=["undecided"],
+                table=[["Tensor", "Weights", "Mean probability", "Decided"], *rows],
+            )
+        ]
+
+
+class HFedSNCounts(HFedSN):
+    """H-FedSN with packed counts on every link that carries an aggregate. This variant is ours.
+
+    The probabilities are ratios of small whole numbers, so counts lose nothing and take a few bits.
+    Edges pass theirs on too, where one sampled bit would add noise and ignore their sizes.
+    """
+
+    reset_every: PositiveInt = 1
+    """Rounds after which the cloud's counts start afresh. More need more bits."""
+
+    counts = Sum()
+
+    def server_state(self, cloud: Node) -> State:
+        # Until the first counts, clients start from the scores that the seed gives them.
+        return {"belief": None}
+
+    def gather(self, edge: Node) -> None:
+        if arrived := edge.total(self.bits):
+            edge.send(self.counts, edge.parent, self.on_the_wire((arrived.sum, arrived.count)))
+
+    def aggregate(self, cloud: Node) -> None:
+        arrived = cloud.total(self.counts)
+        if counts := self._since_reset(cloud, arrived and arrived.sum):
+            cloud.state["belief"] = counts
+
+    def on_the_wire(self, belief: Any) -> Any:
+        ones, votes = belief
+        return ones.map(lambda counts: Packed(counts, votes.bit_length())), votes
+
+    def probabilities(self, belief: Any) -> Weights:
+        return self.mode(*belief)
+
+
+def _sampled(probabilities: Weights, key: Key) -> Weights:
+    generator = key.torch()
+    return probabilities.map(lambda p: torch.rand(p.shape, generator=generator) < p)

@@ -1,0 +1,183 @@
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+from pytest import approx
+from support import engine_of, run_small, small, state_of
+from torch import nn
+
+import fedloom
+from fedloom import InputError, Weights
+from fedloom.engine.node import Node
+from fedloom.methods import HFedSN, HFedSNCounts, HierFAvg
+from fedloom.models.catalogue import ModelSettings
+
+CONV4 = {"model": {"name": "conv4", "width": 4}, "train.lr": 0.3, "train.batch_size": 16}
+E2C5 = {"partition.clients": 5, "topology.edges": [3, 2]}
+BOTH = pytest.mark.parametrize("kind", [HFedSN, HFedSNCounts])
+
+
+def test_conv4_has_the_papers_size_and_shared_share():
+    network = ModelSettings(name="conv4").build((1, 28, 28), 10)
+    sizes = {name: p.numel() for name, p in network.named_parameters()}
+    assert sum(sizes.values()) == 1_933_258
+    assert sum(size for name, size in sizes.items() if name.startswith("conv")) == 259_008
+
+
+def test_the_full_size_ledger_shows_the_saving_in_each_direction():
+    images = np.zeros((10, 1, 28, 28), np.uint8)
+
+    def second_round(method):
+        settings = E2C5 | {"model": {"name": "conv4"}}
+        engine = engine_of(small(settings, data=(images, np.arange(10)), method=method))
+        engine.round()
+        first = engine.ledger.totals()
+        engine.round()
+        return {key: value - first[key] for key, value in engine.ledger.totals().items()}
+
+    dense, masks, counts = map(second_round, (HierFAvg(), HFedSN(), HFedSNCounts()))
+    assert dense["up"] / masks["up"] == approx(1_933_258 * 32 / 259_008, rel=0.02)
+    assert dense["total"] / masks["total"] == approx(14.5, rel=0.01)
+    # Five bits from clients, two from each edge, and three down each of seven links.
+    assert dense["total"] / counts["total"] == approx(
+        14 * 32 * 1_933_258 / (30 * 259_008), rel=0.01
+    )
+
+
+def votes(kind, ballots):
+    """A method whose client i sends the bits ballots[round - 1][i], or nothing for None."""
+
+    class Votes(kind):
+        def train(self, client):
+            client.receive(self.belief)
+            if (bits := ballots[client.round - 1][int(client.name)]) is not None:
+                client.send(self.bits, client.parent, Weights(w=torch.tensor(bits).bool()))
+
+    return Votes
+
+
+def beliefs(method, rounds):
+    engine, seen = engine_of(small(E2C5, method=method)), []
+    for _ in range(rounds):
+        engine.round()
+        seen.append(method.probabilities(state_of(engine)["belief"])["w"].tolist())
+    return engine, seen
+
+
+def test_the_beta_rule_on_paper():
+    # The first edge says (1, 0, 1) and the second (1, 0, 0). Then only the first reports.
+    agreed = [[1, 0, 1]] * 3 + [[1, 0, 0]] * 2
+    ballots = [agreed, [[1, 0, 1], None, None, None, None], [None] * 5, agreed]
+    engine, seen = beliefs(votes(HFedSN, ballots)(reset_every=3), 4)
+    assert seen == [[1, 0, 0.5], approx([1, 0, 2 / 3]), approx([1, 0, 2 / 3]), [1, 0, 0.5]]
+    assert state_of(engine, "edge-0")["ones"]["w"].tolist() == [3, 0, 3]
+    assert HFedSN(prior=2).mode(Weights(w=torch.tensor([0, 3])), 3)["w"].tolist() == approx(
+        [0.2, 0.8]
+    )
+
+
+def test_counts_are_lossless_and_weight_edges_by_their_size():
+    ballots = [[[1, 0], [1, 0], [1, 1], [0, 1], [1, 1]], [None, None, None, [0, 1], None]]
+    assert beliefs(votes(HFedSNCounts, ballots)(), 2)[1] == [approx([0.8, 0.6]), [0, 1]]
+    assert beliefs(votes(HFedSNCounts, ballots)(reset_every=2), 2)[1][1] == approx([4 / 6, 4 / 6])
+
+
+@BOTH
+def test_no_private_score_or_frozen_weight_is_ever_sent(kind, monkeypatch):
+    sent, send = [], Node.send
+
+    def spy(node, channel, to, payload, weight=1):
+        sent.append((node.role, payload[0] if isinstance(payload, tuple) else payload))
+        send(node, channel, to, payload, weight)
+
+    monkeypatch.setattr(Node, "send", spy)
+    engine = engine_of(small(CONV4 | E2C5, method=kind()))
+    for _ in range(3):
+        engine.round()
+    assert {role for role, _ in sent} == {"client", "edge", "server"}
+    for role, payload in sent:
+        assert tuple(payload) == engine.world.model.names_under("conv1", "conv2", "conv3", "conv4")
+        for value in payload.values():
+            if role == "client":
+                assert value.dtype == torch.bool
+            elif not isinstance(value, fedloom.Packed):
+                # Frozen weights have both signs. These are bits or probabilities.
+                assert 0 <= value.min() <= value.max() <= 1
+
+
+@BOTH
+@pytest.mark.parametrize("settings", [{"clients_per_round": 1}, {"failure_rate": 1}])
+def test_certain_beliefs_and_silent_edges_stay_finite(tmp_path, kind, settings):
+    # With one client a round, one edge is silent and every probability is 0 or 1.
+    run = run_small(tmp_path, CONV4 | E2C5 | settings | {"rounds": 3}, method=kind())
+    assert run.summary["left_out"] == 0
+    assert np.isfinite(run.summary["loss"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"topology.edges": [4, 0]}, "topology.edges"),
+        ({"method.prior": 0.5}, "method.prior"),
+        ({"method.shared_layers": ["fc"]}, "no layer 'fc'. Did you mean 'fc1'"),
+        ({"model.batch_norm": True}, "'fc1_norm' is a BatchNorm1d"),
+        ({"compression.kind": "top-k"}, "sends none"),
+    ],
+)
+def test_what_masks_cannot_do_is_refused(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        small({"method.name": "hfedsn"} | settings)
+
+
+def test_with_no_shared_layer_clients_train_alone(tmp_path):
+    settings = {"train.lr": 0.5, "model.hidden": [64], "rounds": 8, "evaluate.every": 8}
+    summary = run_small(tmp_path, settings, method=HFedSN(shared_layers=())).summary
+    assert (summary["bytes"]["total"], summary["accuracy"] > 0.6) == (0, True)
+
+
+def test_weights_stay_frozen_at_their_two_values():
+    engine = engine_of(small(CONV4, method=HFedSN()))
+    engine.round()
+    world = engine.world
+    node = Node(world, "0", world.clock(1)[0], engine.progress.states["0"])
+    trained = world.method.predictor(node).conv2.weight
+    assert trained.unique().tolist() == approx([-2 / 6, 0, 2 / 6])
+    assert torch.equal(trained[trained != 0], world.model.initial["conv2.weight"][trained != 0])
+
+
+def test_convolutional_masks_conform():
+    fedloom.check_method(HFedSNCounts(reset_every=3), CONV4)
+
+
+def test_masks_learn_sensor_windows_and_any_plain_network(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    windows = rng.normal(size=(200, 3, 16)) + 2 * labels[:, None, None]
+    own = nn.Sequential(nn.Conv1d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 14, 2))
+    for name, model in (("conv4", None), ("own", own)):
+        settings = CONV4 | {"rounds": 10, "evaluate.every": 10, "model.width": 8}
+        run = run_small(
+            tmp_path / name, settings, data=(windows, labels), model=model, method=HFedSNCounts()
+        )
+        assert (run.summary["accuracy"] > 0.9, run.summary["trainer"]) == (True, "stacked")
+
+
+@pytest.mark.parametrize("mask", ["threshold", "sample"])
+def test_an_export_is_a_seed_and_bits_that_predict_reads(tmp_path, mask):
+    run = run_small(tmp_path / "run", CONV4 | {"model.width": 16}, method=HFedSNCounts(mask=mask))
+    file = fedloom.export(run, tmp_path / "client.safetensors", client=2)
+    assert file.stat().st_size < run.summary["parameters"] / 8 + 2000
+    images = small().world.dataset.test.inputs
+    from_run, from_file = fedloom.predict(run, images, client=2), fedloom.predict(file, images)
+    assert np.array_equal(from_run.probabilities, from_file.probabilities)
+    # The documented format, read without fedloom.
+    with safetensors.safe_open(file, "np") as saved:
+        about, packed = saved.metadata(), saved.get_tensor("head.weight")
+    signs = hashlib.shake_256(f"{about['mask_seed']} head.weight".encode()).digest(len(packed))
+    sign, keep = (np.unpackbits(bits)[:640] for bits in (np.frombuffer(signs, np.uint8), packed))
+    expected = (2.0 * sign - 1) * keep * float(about["mask_gain"]) / 8
+    program = torch.export.load(fedloom.export(run, tmp_path / "client.pt2", client=2))
+    assert program.state_dict["network.head.weight"].flatten().tolist() == approx(expected)
+    assert json.loads(about["model"])["name"] == "conv4"
