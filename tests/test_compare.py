@@ -15,7 +15,7 @@ from fedloom import InputError, usercode
 from fedloom.report import page
 from fedloom.studies.intervals import finding, paired_difference
 from fedloom.studies.papers import STUDIES
-from fedloom.studies.study import Claim
+from fedloom.studies.study import Claim, Saving
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "smooth.py"
 
@@ -197,3 +197,35 @@ def test_the_baselines_study_runs_shortened_on_local_data(cli, tmp_path, scale, 
     summary = json.loads((tmp_path / f"{part}-{scale}" / "summary.json").read_text())
     run = fedloom.Run(tmp_path / f"{part}-{scale}" / summary["methods"]["fedavg"]["runs"][0])
     assert run.summary["clients"] == {"cpu": 20, "paper": 10}[scale]
+
+
+def test_a_saving_is_judged_in_its_own_direction_and_shows_both():
+    methods = {
+        "a": {"bytes_up": [1, 2], "bytes": [50, 50]},
+        "b": {"bytes_up": [500] * 2, "bytes": [1000] * 2},
+    }
+    up, both = (
+        Saving("", "", "a", "b", 225, both_ways).judge(methods) for both_ways in (False, True)
+    )
+    assert (up["verdict"], both["verdict"]) == ("holds", "does not hold")
+    assert up["ours"] == "250.0x up, 20.0x both ways"
+
+
+@pytest.mark.parametrize(("scale", "part"), [("paper", "wisdm"), ("cpu", "ablations")])
+def test_the_hfedsn_study_runs_shortened_on_local_data(tmp_path, scale, part):
+    windows = np.random.default_rng(0).normal(size=(100, 8, 6))
+    np.savez(
+        tmp_path / "watch.npz",
+        features=windows,
+        labels=np.arange(100) % 2,
+        groups=np.arange(100) // 20,
+    )
+    shorter = {"rounds": 1, "tune_budget": 1, "model.width": 2, "data.train_limit": 100}
+    files = {"wisdm": tmp_path / "watch.npz", "mnist": "digits"}
+    options = {"only": [part], "seeds": 1, "overrides": shorter, "workers": 1, "progress": False}
+    summary = fedloom.reproduce("hfedsn", tmp_path / "out", scale=scale, data=files, **options)[
+        part
+    ].summary
+    assert tuple(summary["methods"]) == STUDIES["hfedsn"].parts[part].methods
+    assert {claim["difference"]["seeds"] for claim in summary["claims"]} == {1}
+    assert summary["methods"]["hfedsn"]["transfer_seconds"][0] > 0

@@ -1,5 +1,6 @@
 """The command line. Exit status is 0 for success, 2 for bad input and 1 for a failed run."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,6 +11,9 @@ from fedloom.report.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Labels and names may hold any character, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(arguments, prog_name="fedloom")
     except InputError as error:

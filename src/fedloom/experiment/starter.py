@@ -52,7 +52,7 @@ def write_starter(source: str, out: Path, overrides: Mapping[str, Any]) -> str:
     if isinstance(found, Path) and is_table(found):
         from fedloom.data.tables import suggest_settings
 
-        data = {"source": source} | suggest_settings(found, experiment.data) | data
+        data = {"source": source} | data | suggest_settings(found, experiment.data)
     dataset, _ = split_data(
         read_experiment({"seed": experiment.seed, "data": data, "partition": {"clients": 1}})
     )

@@ -34,7 +34,7 @@ def _accuracy(overrides: dict[str, Any]) -> StudyPart:
     return StudyPart(_FILE, _METHODS, (*similar, *shared), overrides)
 
 
-_ABLATIONS = {
+_ABLATIONS: dict[str, dict[str, Any]] = {
     "plain-mean": {"reset_every": 1},
     "reset-5": {"reset_every": 5},
     "prior-2": {"prior": 2.0},
