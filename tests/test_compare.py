@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -150,6 +151,8 @@ def test_a_grid_repeats_the_comparison(cli, tmp_path):
         (["fedavg"], {"tune": {"train.lr": 0.1}}, "tune.train.lr: give a list"),
         (["fedavg"], {"tune": {"train.lr": [0.1, -1]}}, "train.lr: should be greater"),
         (["fedavg"], {"tune": {"seed": [1, 2]}}, "cannot be tuned"),
+        (["fedavg"], {"tune": {"partition": [{"clients": 2}]}}, "cannot be tuned"),
+        (["hier-topk"], {"compression": {"kind": "none"}}, "needs compression"),
     ],
 )
 def test_a_bad_comparison_is_refused_before_any_run(tmp_path, methods, settings, cause):
@@ -229,3 +232,42 @@ def test_the_hfedsn_study_runs_shortened_on_local_data(tmp_path, scale, part):
     assert tuple(summary["methods"]) == STUDIES["hfedsn"].parts[part].methods
     assert {claim["difference"]["seeds"] for claim in summary["claims"]} == {1}
     assert summary["methods"]["hfedsn"]["transfer_seconds"][0] > 0
+
+
+def test_a_key_from_the_grid_or_the_command_line_is_not_tuned_away(tmp_path):
+    settings = {"tune": {"train.lr": [0.1, 0.5]}}
+    cells = fedloom.compare(
+        SMALL | settings, tmp_path, methods=["fedavg"], seeds=1, grid={"train.lr": [0.0, 0.3]}
+    ).cells()
+    still, moved = (cell.summary["methods"]["fedavg"] for _, cell in cells)
+    assert still["tuned"] == moved["tuned"] == {}
+    assert still["accuracy"] != moved["accuracy"]
+    with pytest.raises(InputError, match="would reach none"):
+        compare(tmp_path, ["fedprox"], overrides={"method.mu": 1})
+
+
+def test_lists_are_lent_key_by_key_and_a_changed_split_is_told(tmp_path):
+    variants = {
+        "a": {"tune": {"train.lr": [0.1, 0.5]}},
+        "b": {"tune": {"train.epochs": [1]}, "partition": {"clients": 2}},
+    }
+    summary = compare(tmp_path, ["a", "b"], 1, {"variants": variants})
+    assert [len(method["trials"]) for method in summary["methods"].values()] == [2, 2]
+    assert any(note.startswith("b sets partition.clients") for note in summary["notes"])
+
+
+def test_a_neighbour_that_the_caller_has_imported_counts_as_the_users_code(tmp_path, monkeypatch):
+    (tmp_path / "my_sizes.py").write_text("WIDTH = 1")
+    (tmp_path / "mine.py").write_text("from my_sizes import WIDTH")
+    monkeypatch.syspath_prepend(tmp_path)
+    callers = importlib.import_module("my_sizes")
+    (tmp_path / "my_sizes.py").write_text("WIDTH = 22")
+    assert usercode.load("", f"{tmp_path}/mine.py:WIDTH") == 22
+    assert b"WIDTH = 22" in usercode.sources("", f"{tmp_path}/mine.py:WIDTH").values()
+    assert importlib.import_module("my_sizes") is callers
+
+
+def test_a_comparison_in_which_every_run_diverges_fails(cli, tmp_path):
+    (tmp_path / "e.toml").write_text(SMALL_FILE)
+    options = "--methods", "fedavg", "--seeds", 1, "--set", "train.lr=1e30"
+    assert cli("compare", tmp_path / "e.toml", "--out", tmp_path / "out", *options)[0] == 1

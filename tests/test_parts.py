@@ -43,7 +43,7 @@ def test_a_rule_acts_at_every_tier():
     ("method", "settings"),
     [
         (FedPer(), {"aggregate.kind": "krum"}),
-        (HierFAvg(), {"aggregate.kind": "trimmed-mean", "failure_rate": 0.3}),
+        (HierFAvg(), {"aggregate": {"kind": "trimmed-mean", "trim": 0.4}, "failure_rate": 0.3}),
         (FedPer(), {"privacy": {"noise": 0.01}, "train.schedule": "cosine"}),
     ],
 )
@@ -101,6 +101,34 @@ def test_clients_are_sampled_by_secret_independent_coins(method):
     assert sizes.tolist() != cohorts("another").tolist()
 
 
+class Repeats(FedAvg):
+    phase: int
+
+    def round(self, net):
+        broadcast, train, aggregate = super().round(net)
+        return [
+            [broadcast, train, broadcast, train, aggregate],
+            [broadcast, train, aggregate, aggregate],
+            [broadcast, train, *[aggregate] * (net.round == 2)],
+        ][self.phase]
+
+
+@pytest.mark.parametrize("phase", range(3))
+def test_privacy_refuses_rounds_that_the_accountant_does_not_describe(tmp_path, phase):
+    with pytest.raises(InputError, match=r"privacy: .*(one update a round|just once)"):
+        run_small(tmp_path, {"privacy": {}}, method=Repeats(phase=phase))
+
+
+def test_privacy_leaves_frozen_weights_as_they_are():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    model[1].bias.requires_grad_(False)
+    engine = engine_of(small({"privacy": {}}, model=model))
+    engine.round()
+    change = state_of(engine)["weights"] - engine.world.model.initial
+    assert change["1.weight"].all()
+    assert not change["1.bias"].any()
+
+
 def test_epsilon_is_the_accountants_and_grows_with_the_rounds(tmp_path):
     from opacus.accountants import RDPAccountant
 
@@ -124,6 +152,7 @@ def test_epsilon_is_the_accountants_and_grows_with_the_rounds(tmp_path):
         ({"aggregate.kind": "median", "method.name": "scaffold"}, "control_change"),
         ({"aggregate.kind": "median", "method.name": "fedproto"}, "sends none"),
         ({"aggregate.kind": "krum"}, "needs 5 clients a round"),
+        ({"aggregate.kind": "trimmed-mean"}, "0.2 of 4 updates is none"),
     ],
 )
 def test_combinations_that_make_no_sense_are_refused(settings, cause):

@@ -86,7 +86,9 @@ def compare(
     names = methods.split(",") if isinstance(methods, str) else methods
     with closing(ComparisonDisplay()) as display:
         runner = Runner(Given(data, model), display if progress else Observer(), workers, device)
-        comparison = comparing.compare(settings, Path(out), names, seeds, grid or {}, runner)
+        comparison = comparing.compare(
+            settings, Path(out), names, seeds, grid or {}, runner, overrides or ()
+        )
     write_report(comparison)
     return comparison
 

@@ -93,8 +93,10 @@ def _execute(key: str, path: Path) -> ModuleType:
         return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    before, text = set(sys.modules), path.read_bytes()
+    text = path.read_bytes()
     _sources.pop(name, None)
+    # Neighbours that the caller has imported are set aside, so that they are read and recorded too.
+    aside = _forget_neighbours(path.parent)
     sys.path.insert(0, str(path.parent))
     try:
         exec(compile(text, path, "exec"), vars(module))
@@ -106,13 +108,20 @@ def _execute(key: str, path: Path) -> ModuleType:
         raise InputError(f"{key}: {where}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(str(path.parent))
-    _sources[name] = {path: text}
-    for imported in sorted(set(sys.modules) - before):
-        file = Path(vars(sys.modules[imported]).get("__file__") or "")
-        top = path.parent / imported.partition(".")[0]
-        beside = file == top.with_suffix(".py") or file.is_relative_to(top)
-        if beside and top.name != "fedloom":
-            _sources[name][file] = file.read_bytes()
-            # Forgotten, so that the next file to import it reads it afresh and records it too.
-            del sys.modules[imported]
+        imported = _forget_neighbours(path.parent)
+        sys.modules.update(aside)
+    files = [Path(imported[each].__file__ or "") for each in sorted(imported)]
+    _sources[name] = {path: text} | {file: file.read_bytes() for file in files}
     return module
+
+
+def _forget_neighbours(folder: Path) -> dict[str, ModuleType]:
+    """Take the modules that were imported from this folder out of ``sys.modules``."""
+    here = {path.stem for path in folder.iterdir()} - _LIBRARIES - {"__main__"}
+    found = {}
+    for name in [name for name in sys.modules if name.partition(".")[0] in here]:
+        file = Path(vars(sys.modules[name]).get("__file__") or "").resolve()
+        top = folder / name.partition(".")[0]
+        if file == top.with_suffix(".py") or file.is_relative_to(top):
+            found[name] = sys.modules.pop(name)
+    return found

@@ -10,7 +10,7 @@ import typer
 
 import fedloom
 from fedloom.cli.printing import conclude, conclude_comparison, print_table
-from fedloom.errors import InputError
+from fedloom.errors import InputError, RunError
 from fedloom.report.text import printable, skew
 
 app = typer.Typer(
@@ -135,6 +135,9 @@ def compare(
         device=device,
     )
     conclude_comparison(comparison)
+    cells = [cell.summary["methods"].values() for _, cell in comparison.cells()]
+    if not any(any(method["runs"]) for cell in cells for method in cell):
+        raise RunError("Every run diverged. Try a lower train.lr.")
 
 
 @app.command()

@@ -22,7 +22,7 @@ Names = tuple[str, ...]
 class TopologySettings(Settings):
     """The ``[topology]`` table, which the methods with edges or peers read."""
 
-    edges: PositiveInt | tuple[PositiveInt, ...] | dict[str, tuple[str | int, ...]] = 2
+    edges: PositiveInt | tuple[int, ...] | dict[str, tuple[str | int, ...]] = 2
     """The number of edge servers, or of clients under each, or a table of their clients' names."""
     graph: str = "ring"
     """ring, two-way-ring or complete."""
@@ -96,6 +96,8 @@ def _edges(clients: Names, settings: TopologySettings) -> dict[str, Names]:
         if edges > count:
             raise InputError(f"topology.edges: {edges} edges are more than the {count} clients")
         edges = tuple(count // edges + (edge < count % edges) for edge in range(edges))
+    if min(edges, default=0) < 1:
+        raise InputError("topology.edges: every edge needs at least one client")
     if sum(edges) != count:
         raise InputError(f"topology.edges: these add up to {sum(edges)} clients, not {count}")
     bounds = pairwise(accumulate(edges, initial=0))

@@ -47,6 +47,7 @@ class Assembly:
 
 def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Assembly:
     method = given.method or experiment.method.build()
+    overridden = _overridden(experiment, method)
     asked = experiment.partition.model_dump(exclude_unset=True).get("clients")
     experiment = _completed(experiment, given, method)
     place = choose_device(device)
@@ -58,6 +59,7 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
     if asked and asked != count:
         note = f"The {experiment.partition.kind} partition has {count} clients, not {asked}."
         dataset = replace(dataset, notes=(*dataset.notes, note))
+    dataset = replace(dataset, notes=(*dataset.notes, *overridden))
     partition = experiment.partition.model_copy(update={"clients": count})
     experiment = experiment.model_copy(update={"partition": partition})
     world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
@@ -129,6 +131,16 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("--device: PyTorch finds no CUDA device here. Use --device cpu.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _overridden(experiment: Experiment, method: Method) -> list[str]:
+    """A file that suits most methods can cripple one that has defaults of its own."""
+    asked = flattened(experiment.table(defaults=False))
+    keys = [key for key, value in method.defaults.items() if asked.get(key, value) != value]
+    if "compression.kind" in keys and asked["compression.kind"] == "none":
+        raise InputError(f"compression.kind: {_name_of(method)} needs compression. Remove this key")
+    changed = ", ".join(f"{key} is {asked[key]}, not {method.defaults[key]}" for key in keys)
+    return [f"{_name_of(method)} runs without its own defaults: {changed}."] if keys else []
 
 
 def _completed(experiment: Experiment, given: Given, method: Method) -> Experiment:

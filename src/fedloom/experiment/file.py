@@ -31,6 +31,8 @@ def read_experiment(
         for each in (table, *(variants.values() if isinstance(variants, dict) else ())):
             if isinstance(each, dict):
                 _anchor_paths(each, Path(source).parent)
+                if isinstance(each.get("tune"), dict):
+                    _anchor_paths(each["tune"], Path(source).parent)
     for key, value in (overrides or {}).items():
         assign(table, key, value)
     _anchor_paths(table, Path())
@@ -101,9 +103,16 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
         "model.weights": lambda text: names_a_path(text, folder),
         "method.name": usercode.names_a_file,
     }
-    for dotted, test in is_path.items():
-        section, key = dotted.split(".")
-        values = table.get(section)
-        value = values.get(key) if isinstance(values, dict) else None
-        if isinstance(value, Path) or (isinstance(value, str) and value and test(value)):
-            table[section][key] = str((folder / Path(value).expanduser()).absolute())
+
+    def anchored(dotted: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(dotted, each) for each in value]
+        if isinstance(value, Path) or (isinstance(value, str) and value and is_path[dotted](value)):
+            return str((folder / Path(value).expanduser()).absolute())
+        return value
+
+    for dotted in is_path:
+        section, name = dotted.split(".")
+        for values, key in ((table, dotted), (table.get(section), name)):
+            if isinstance(values, dict) and key in values:
+                values[key] = anchored(dotted, values[key])

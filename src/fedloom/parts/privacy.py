@@ -70,14 +70,24 @@ class Privacy(Transform, Rule):
         return True
 
     def apply(self, node: Node, message: Message, state: dict[str, Any]) -> Message:
-        if not self.accepts(message.channel) or node.stage == "finish" or len(node._outbox) > 1:
+        again = state.get("round") == node._clock.overall
+        if not self.accepts(message.channel) or node.stage == "finish" or again:
             raise InputError("privacy: a client may send one update a round, and nothing else")
-        norm = math.sqrt(sum(float(t.double().square().sum()) for t in message.payload.values()))
-        return Message(message.channel, message.payload * (self.clip / max(norm, self.clip)))
+        state["round"] = node._clock.overall
+        update = message.payload.only(node.model.parameters)
+        norm = math.sqrt(sum(float(t.double().square().sum()) for t in update.values()))
+        clipped = message.payload.map(torch.zeros_like) | update * (
+            self.clip / max(norm, self.clip)
+        )
+        return Message(message.channel, clipped)
 
     def finish(self, node: Node, total: Total | None) -> Total:
         """Noise is released also when nobody has reported."""
-        world = node._world
+        world, parts = node._world, node._stored["parts"]
+        # A second release would reuse the noise. After a gap, a client could count twice in one.
+        if parts.get("released", 0) != node._clock.overall - 1 or node.stage == "finish":
+            raise InputError("privacy: the server must read the updates just once in every round")
+        parts["released"] = node._clock.overall
         names = world.method.shared(world.model)
         rng, deviation = node.secret_key("noise").numpy(), self.noise * self.clip
         noisy = Weights(
@@ -86,6 +96,7 @@ class Privacy(Transform, Rule):
                 for n in names
             }
         )
+        noisy |= noisy.without(world.model.parameters) * 0
         if total is not None:
             if total.sum.keys() != noisy.keys():
                 raise InputError("privacy: an update must hold just the names of Method.shared")

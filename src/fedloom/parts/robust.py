@@ -39,11 +39,19 @@ class Aggregate(Rule):
                     f"aggregate.kind: {type(world.method).__name__} also sums '{channel.name}', "
                     f"which {self.kind} would leave unprotected"
                 )
-        cohort = world.cohort_size or len(world.clients.names)
+        # The rule has most to choose from at the aggregator that hears from most nodes.
+        children = world.topology.children.values()
+        cohort = max(map(len, children), default=len(world.clients.names))
+        cohort = min(cohort, world.cohort_size or cohort)
+        if self.kind == "trimmed-mean" and 0 < self.trim * cohort < 1 - 1e-9:
+            raise InputError(
+                f"aggregate.trim: {self.trim} of {cohort} updates is none, which leaves a plain "
+                "mean. Raise it, or use the median"
+            )
         if self.kind == "krum" and cohort < 2 * self.faulty + 3:
             raise InputError(
                 f"aggregate.faulty: Krum needs {2 * self.faulty + 3} clients a round to withstand "
-                f"{self.faulty}, and there are {cohort}"
+                f"{self.faulty}, and no server hears from more than {cohort}"
             )
 
     def combine(self, node: Node, messages: Iterator[Message]) -> Total:

@@ -14,7 +14,7 @@ from fedloom.report.metrics import (
 )
 from fedloom.report.panels import panels
 from fedloom.report.records import Entry, Record
-from fedloom.report.text import duration, outcome, percent, size
+from fedloom.report.text import duration, outcome, percent, seconds, size
 from fedloom.report.traffic import run_traffic
 
 
@@ -22,6 +22,8 @@ def run_page(run: Record) -> Page:
     summary, alone = run.summary, Entry("", 0, {}, [run])
     figures = {metric.label: hundredths(summary.get(key)) for key, metric in METRICS.items()}
     figures |= {"Bytes": size(summary["bytes"]["total"]), "Time": duration(summary["seconds"])}
+    if transfer := summary.get("transfer_seconds"):
+        figures["Estimated time to send"] = seconds(transfer["total"])
     facts = (
         f"{summary['parameters']:,} parameters. Trainer: {summary['trainer']}. "
         f"Device: {summary['device']}. Fingerprint: {summary['fingerprint']}"

@@ -12,7 +12,7 @@ from fedloom.files import spreadsheet_text, write_atomically
 from fedloom.report.blocks import Table
 from fedloom.report.metrics import CHANGE, METRICS, PRECISION, Metric, hundredths, interval
 from fedloom.report.records import Comparison, Entry
-from fedloom.report.text import printable, setting, size
+from fedloom.report.text import printable, seconds, setting, size
 
 Cell = tuple[dict[str, Any], Comparison]
 """A comparison, and the settings that place it in a grid."""
@@ -45,12 +45,14 @@ def results_table(cells: Sequence[Cell]) -> Table:
     multi_label = any(entry.runs[0].multi_label for entry in every if entry.runs)
     others = [m for m in METRICS.values() if m != chosen and (m != PRECISION or multi_label)]
     private = any(entry.values("epsilon") for entry in every)
+    timed = any(entry.values("transfer_seconds") for entry in every)
     lacking = any(len(entry.values("accuracy")) < seeds for entry in every)
     rows = []
     for settings, comparison in cells:
         for entry in comparison.entries:
             difference = entry.results.get(f"{chosen.key}_difference")
             sent, epsilon = entry.values("bytes"), entry.values("epsilon")
+            transfer = entry.values("transfer_seconds")
             rows.append(
                 [
                     *map(setting, settings.values()),
@@ -60,13 +62,14 @@ def results_table(cells: Sequence[Cell]) -> Table:
                     entry.results.get("finding", "baseline"),
                     *(_spread(entry, metric) for metric in others),
                     size(statistics.fmean(sent)) if sent else "n/a",
+                    *[seconds(statistics.fmean(transfer)) if transfer else "n/a"] * timed,
                     *[f"{max(epsilon):.3g}" if epsilon else "n/a"] * private,
                     *[f"{len(entry.values('accuracy'))} of {seeds}"] * lacking,
                 ]
             )
     keys = list(cells[0][0])
     header = [*keys, "Method", chosen.label, CHANGE, "Finding", *(m.label for m in others)]
-    header += ["Bytes", *["Epsilon"] * private, *["Seeds"] * lacking]
+    header += ["Bytes", *["Time to send"] * timed, *["Epsilon"] * private, *["Seeds"] * lacking]
     caption = (
         f"Means ± standard deviations over {seeds} seeds. Differences from the baseline are paired "
         "by seed, with 95% intervals."
@@ -98,7 +101,10 @@ def _csv(cells: Sequence[Cell]) -> str:
                 difference = entry.results.get(f"{key}_difference") or {}
                 for part, suffix in ("mean", ""), ("low", "_low"), ("high", "_high"):
                     row[f"{key}_difference{suffix}"] = difference.get(part)
-            row |= {key: _moments(entry.values(key))[0] for key in ("bytes", "seconds")}
+            row |= {
+                key: _moments(entry.values(key))[0]
+                for key in ("bytes", "seconds", "transfer_seconds")
+            }
             rows.append(row | {"epsilon": max(entry.values("epsilon"), default=None)})
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(

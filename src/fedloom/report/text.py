@@ -22,6 +22,10 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
+def seconds(count: float) -> str:
+    return f"{count:.3g} s" if count < 60 else duration(count)
+
+
 def printable(text: str) -> str:
     """Users' names may hold a terminal's control codes."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

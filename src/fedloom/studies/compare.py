@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,13 +51,16 @@ def compare(
     seeds: int,
     grid: Mapping[str, Sequence[Any]],
     runner: Runner,
+    pinned: Iterable[str] = (),
 ) -> Comparison:
+    """``pinned`` names the keys that the caller has set. Like the grid's, they are not tuned."""
     if not 1 <= seeds <= MAX_SEEDS:
         raise InputError(f"--seeds: give a number from 1 to {MAX_SEEDS}, not {seeds}")
     if not 1 <= math.prod(map(len, grid.values())) <= MAX_CELLS:
         raise InputError(f"--grid: the values must make from 1 to {MAX_CELLS} combinations")
     cells = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    plans = [_Plan(read_experiment(experiment, cell), methods, seeds, runner) for cell in cells]
+    keys = {*pinned, *grid}
+    plans = [_Plan(read_experiment(experiment, c), methods, seeds, runner, keys) for c in cells]
     runner.observer.plan(sum(plan.runs for plan in plans))
     with claimed(out, _MARK, FORMAT):
         if not grid:
@@ -76,14 +79,23 @@ def compare(
 class _Plan:
     """One comparison. Making it checks every method's settings, so that none fails hours later."""
 
-    def __init__(self, experiment: Experiment, methods: Sequence[str], seeds: int, runner: Runner):
+    def __init__(
+        self,
+        experiment: Experiment,
+        methods: Sequence[str],
+        seeds: int,
+        runner: Runner,
+        pinned: Set[str],
+    ) -> None:
         self._runner, self._metric = runner, experiment.evaluate.metric
         self._seeds = list(range(experiment.seed, experiment.seed + seeds))
-        entrants = entrants_of(experiment, methods)
+        entrants = entrants_of(experiment, methods, pinned)
         self._notes = [note for entrant in entrants for note in entrant.notes]
         self._budget = experiment.tune_budget or max(len(e.candidates()) for e in entrants)
-        if any(entrant.lists for entrant in entrants):
+        if self._budget > 1 and any(len(entrant.candidates()) > 1 for entrant in entrants):
             entrants = self._with_validation(experiment, entrants)
+        elif any(len(entrant.candidates()) > 1 for entrant in entrants):
+            self._notes.append("With a budget of 1, nothing was tuned: each method ran one draw.")
         self._entrants = entrants
         self.runs = 0
         for entrant in entrants:
@@ -95,15 +107,20 @@ class _Plan:
                     read_experiment(entrant.experiment, candidates[0]), runner.given, runner.device
                 )
             except InputError as error:
-                raise InputError(f"{entrant.name}: {error}") from None
+                raise InputError(
+                    f"{entrant.name}: {error}\nA table [variants.{entrant.name}] can give it "
+                    "settings of its own."
+                ) from None
             self.runs += seeds + len(candidates) * self._repeats(entrant)
 
     def _with_validation(self, experiment: Experiment, entrants: list[Entrant]) -> list[Entrant]:
+        spent = {e.name: len(e.candidates(self._budget)) * self._repeats(e) for e in entrants}
+        fewer = [f" {name} had {n}." for name, n in spent.items() if 0 < n < self._budget]
         self._notes.append(
-            f"Each tuned method had a budget of {self._budget} runs, scored on validation data. "
-            "One with fewer candidates spent it on further seeds."
+            f"Each tuned method had {self._budget} runs, scored on validation data. "
+            f"One with fewer candidates spent them on further seeds.{''.join(fewer)}"
         )
-        if untuned := [e.name for e in entrants if not e.lists]:
+        if untuned := [name for name, count in spent.items() if not count]:
             self._notes.append(f"Not tuned, which may count against them: {', '.join(untuned)}.")
         if (
             experiment.partition.validation

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from fedloom import usercode
@@ -17,7 +18,7 @@ from fedloom.settings import suggest
 
 MAX_CANDIDATES = 10_000
 _PARTS = "aggregate", "compression", "privacy", "failure_rate"
-_FIXED = "seed", "data.", "partition.", "evaluate.metric"
+_FIXED = "seed", "data", "partition", "evaluate"
 """Tuning these would change what the candidates are scored on."""
 
 
@@ -39,7 +40,8 @@ class Entrant:
         return [every[i] for i in sorted(kept)]
 
 
-def entrants_of(experiment: Experiment, names: Sequence[str]) -> list[Entrant]:
+def entrants_of(experiment: Experiment, names: Sequence[str], pinned: Set[str]) -> list[Entrant]:
+    """``pinned`` has the keys of ``--grid`` and ``--set``, which must not be lost in silence."""
     if not names or not all(name.strip() for name in names):
         raise InputError("--methods: name at least one, as in --methods fedavg,fedprox")
     entrants: list[Entrant] = []
@@ -48,7 +50,31 @@ def entrants_of(experiment: Experiment, names: Sequence[str]) -> list[Entrant]:
         base, taken = entrant.name, {each.name for each in entrants}
         labels = itertools.chain([base], (f"{base} ({n})" for n in itertools.count(2)))
         entrants.append(replace(entrant, name=next(x for x in labels if x not in taken)))
-    return [_with_shared_lists(entrant, entrants) for entrant in entrants]
+    entrants = [_with_shared_lists(entrant, entrants) for entrant in entrants]
+    return _pinning(pinned, experiment.method.name, entrants)
+
+
+def _pinning(keys: Set[str], method: str, entrants: list[Entrant]) -> list[Entrant]:
+    for key in sorted(keys - {"method.name"}):
+        reached = [
+            entrant
+            for entrant in entrants
+            if key not in entrant.own
+            and (not key.startswith("method.") or entrant.experiment.method.name == method)
+        ]
+        if not reached:
+            raise InputError(
+                f"{key}: this would reach none of the methods. [method] is for {method} alone "
+                "(change that with --set method.name=...), and a variant keeps the keys that it sets"
+            )
+        for place, entrant in enumerate(entrants):
+            if entrant in reached:
+                lists = {k: values for k, values in entrant.lists.items() if k != key}
+                entrants[place] = replace(entrant, lists=lists)
+            elif key in entrant.own:
+                note = f"{entrant.name} keeps its own {key}."
+                entrants[place] = replace(entrant, notes=(*entrant.notes, note))
+    return entrants
 
 
 def _entrant(experiment: Experiment, name: str) -> Entrant:
@@ -70,7 +96,7 @@ def _entrant(experiment: Experiment, name: str) -> Entrant:
     # [method], and the tuning of its keys, reach only the method that it names.
     if _same_method(method, experiment.method.name):
         table["method"] = filed
-        method = overrides["method.name"] = experiment.method.name
+        overrides["method.name"] = experiment.method.name
     else:
         table["method"] = {"name": method}
         lists = {key: values for key, values in lists.items() if not key.startswith("method.")}
@@ -89,12 +115,22 @@ def _entrant(experiment: Experiment, name: str) -> Entrant:
             notes = [f"{name} sends nothing, so it runs without {' and '.join(parts)}."]
     except InputError as error:
         raise InputError(f"{where}{error}") from None
+    if moved := [key for key in overrides if _is_fixed(key) and not key.startswith("evaluate")]:
+        notes.append(
+            f"{name} sets {', '.join(moved)}, so its data or its split is not the others'."
+        )
     label = name.rpartition(":")[2] if name not in variants and ":" in name else name
     return Entrant(label, settings, frozenset(overrides), lists, tuple(notes))
 
 
 def _same_method(a: str, b: str) -> bool:
-    return a.lower() == b.lower() or (usercode.names_a_file(a) and b.endswith(f"/{a}"))
+    if usercode.names_a_file(a):
+        return Path(a).expanduser().resolve() == Path(b).resolve()
+    return a.lower() == b.lower()
+
+
+def _is_fixed(key: str) -> bool:
+    return key.partition(".")[0] in _FIXED and key != "data.augment"
 
 
 def _check(where: str, overrides: Mapping[str, Any], lists: Mapping[str, Any]) -> None:
@@ -103,7 +139,7 @@ def _check(where: str, overrides: Mapping[str, Any], lists: Mapping[str, Any]) -
     for key, values in lists.items():
         if not isinstance(values, list) or not values:
             raise InputError(f"{where}tune.{key}: give a list of values to try")
-        if key.startswith(_FIXED) and key != "data.augment":
+        if _is_fixed(key):
             raise InputError(f"{where}tune.{key}: this cannot be tuned. Use --grid to vary it.")
     if math.prod(map(len, lists.values())) > MAX_CANDIDATES:
         raise InputError(f"{where}tune: the lists make over {MAX_CANDIDATES:,} combinations")
@@ -115,11 +151,9 @@ def _with_shared_lists(entrant: Entrant, entrants: list[Entrant]) -> Entrant:
         key: values
         for other in reversed(entrants)
         for key, values in other.lists.items()
-        if key.startswith("train.") and key not in entrant.own
+        if key.startswith("train.") and key not in entrant.own | entrant.lists.keys()
     }
-    if entrant.lists or not borrowed:
+    if not borrowed:
         return entrant
-    note = (
-        f"{entrant.name} has no values to tune, so it gets the others' for {', '.join(borrowed)}."
-    )
-    return replace(entrant, lists=borrowed, notes=(*entrant.notes, note))
+    note = f"{entrant.name} is tuned over the others' values of {', '.join(borrowed)}."
+    return replace(entrant, lists=entrant.lists | borrowed, notes=(*entrant.notes, note))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Runner:
         assembly = assemble(experiment, self.given, self.device)
         table = assembly.experiment.table(defaults=True)
         settings = comparable(table) | {"rounds": experiment.rounds}
-        identity = [name, settings, assembly.digests, version("fedloom")]
+        identity = [name, settings, assembly.digests, _own_code()]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
         plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40] or "method"
         folder = out / "runs" / plain / f"seed-{experiment.seed}-{digest}"
@@ -50,3 +50,13 @@ class Runner:
         except Diverged as error:
             self.observer.note(f"{label}: {error.cause}")
             return Attempt(settings, None, error.cause)
+
+
+@cache
+def _own_code() -> str:
+    """A researcher may edit a built-in method in place, which leaves the version as it was."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted(package.rglob("*.py")):
+        if file.relative_to(package).parts[0] not in ("cli", "report", "studies"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -9,6 +9,12 @@ from fedloom.studies.intervals import in_points, paired_difference
 from fedloom.studies.summary import in_words
 
 
+def _verdict(interval: Mapping[str, Any], margin: float) -> str:
+    if interval["low"] is None or interval["low"] <= margin < interval["high"]:
+        return "inconclusive"
+    return "holds" if interval["low"] > margin else "does not hold"
+
+
 @dataclass(frozen=True)
 class Claim:
     """That ``method`` minus ``against``, in ``metric``, is above ``margin``."""
@@ -24,16 +30,32 @@ class Claim:
     def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
         ours, theirs = (methods[name][self.metric] for name in (self.method, self.against))
         difference = paired_difference(ours, theirs)
-        verdict = "inconclusive"
-        if difference["low"] is not None and difference["low"] > self.margin:
-            verdict = "holds"
-        elif difference["high"] is not None and difference["high"] <= self.margin:
-            verdict = "does not hold"
         return vars(self) | {
             "measure": in_words(self.metric),
             "ours": in_points(difference),
             "difference": difference,
-            "verdict": verdict,
+            "verdict": _verdict(difference, self.margin),
+        }
+
+
+@dataclass(frozen=True)
+class Level:
+    """That the mean of ``method``'s ``metric`` is above ``floor``."""
+
+    text: str
+    published: str
+    method: str
+    floor: float
+    metric: str = "accuracy"
+
+    def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
+        ours = methods[self.method][self.metric]
+        level = paired_difference(ours, [0.0] * len(ours))
+        return vars(self) | {
+            "measure": in_words(self.metric),
+            "ours": in_points(level).replace("+", "").replace(" points", "%"),
+            "difference": level,
+            "verdict": _verdict(level, self.floor),
         }
 
 
@@ -72,7 +94,7 @@ class StudyPart:
 
     file: Path
     methods: tuple[str, ...]
-    claims: tuple[Claim | Saving, ...]
+    claims: tuple[Claim | Level | Saving, ...]
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedloom.studies.study import Claim, Saving, Study, StudyPart
+from fedloom.studies.study import Claim, Level, Saving, Study, StudyPart
 
 _FILE = Path(__file__).with_suffix(".toml")
 _MASKS = "hfedsn", "hfedsn-counts"
@@ -97,7 +97,11 @@ HFEDSN = Study(
         "defaults": StudyPart(
             _FILE,
             _MASKS,
-            (_beats("hfedsn-counts", "hfedsn", "ours"),),
+            (
+                Level("hfedsn reaches 93%", "ours", "hfedsn", 0.93, "local_accuracy"),
+                Level("hfedsn-counts reaches 95%", "ours", "hfedsn-counts", 0.95, "local_accuracy"),
+                _beats("hfedsn-counts", "hfedsn", "ours"),
+            ),
             _UNTUNED | {"data.train_limit": 7500, "data.test_limit": 2000},
         ),
         "ablations": StudyPart(
