@@ -26,3 +26,10 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def quick_figures(request, monkeypatch):
+    """Rendering a report's figures takes seconds, so only the tests that are marked do it."""
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr("fedloom.report.page._save", lambda *_: {"png": "", "width": 1})

@@ -17,6 +17,7 @@ from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.runner import execute
+from fedloom.keys import Key
 from fedloom.partitions.clients import Clients
 
 SMALL = {
@@ -103,7 +104,7 @@ def on_paper(method, samples, overrides=None, model=None, labels=None, **world):
     )
     rows = np.split(np.arange(len(inputs)), np.cumsum([len(each) for each in samples])[:-1])
     clients = Clients({str(i): own for i, own in enumerate(rows)})
-    topology = make_topology(method.topology, clients.names, assembly.experiment.topology)
+    topology = make_topology(method.topology, clients, assembly.experiment.topology, Key())
     world = replace(assembly.world, clients=clients, topology=topology, **world)
     return engine_of(replace(assembly, world=world))
 

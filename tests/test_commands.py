@@ -217,6 +217,7 @@ def test_a_missing_gpu_is_refused(cli, file, tmp_path):
     assert (status, "no CUDA device" in errors) == (2, True)
 
 
+@pytest.mark.renders
 def test_the_demo_compares_and_ends_with_its_report(cli, tmp_path):
     status, output, _ = cli("demo", "--out", tmp_path)
     assert (status, output.splitlines()[-1]) == (0, f"Report: {tmp_path / 'report.html'}")

@@ -25,6 +25,7 @@ from fedloom.report.style import look, styled
 from fedloom.report.tables import write_tables
 from fedloom.report.tensorboard import log_to_tensorboard
 
+pytestmark = pytest.mark.renders
 CLASSES = ["<script>alert(1)</script>", "$\\nope{x}_1$ & 5%", "=1+1"]
 SITES = ['"><img src=x onerror=alert(2)>', "_$a^{$", "@SUM(A1)"]
 NAMES = ["=A1|<b>x</b>*y*", "[a](b) $x_1$ & 5% #~^\\input{z}", "_under--score_"]

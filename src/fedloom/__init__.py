@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedloom.api import audit as audit
     from fedloom.api import compare as compare
     from fedloom.api import demo as demo
     from fedloom.api import export as export
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from fedloom.studies.compare import Comparison as Comparison
 else:
     _EXPORTS = {
-        "api": "compare demo export init partition predict reproduce run write_report",
+        "api": "audit compare demo export init partition predict reproduce run write_report",
         "conformance": "check_method",
         "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
         "Panel Phase Stage State Step Sum Trained Weights",

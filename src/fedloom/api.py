@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from fedloom.audits import run as auditing
+from fedloom.audits.run import Audit
 from fedloom.engine.method import Method
 from fedloom.experiment import export as exporting
 from fedloom.experiment import predict as predicting
@@ -20,12 +22,13 @@ from fedloom.experiment.runner import execute
 from fedloom.experiment.split import Partition, write_partition
 from fedloom.experiment.starter import write_starter
 from fedloom.report.progress import ComparisonDisplay, ProgressDisplay
+from fedloom.report.text import printable
 from fedloom.studies import compare as comparing
 from fedloom.studies import reproduce as reproducing
 from fedloom.studies.compare import Comparison
 from fedloom.studies.runs import Runner
 
-_DEMO_METHODS = "fedavg", "fedrs", "scaffold", "fedadam", "hfedsn-counts", "local", "central"
+_DEMO_METHODS = "fedavg", "hfedsn-counts", "drdfl", "gossip-prior", "local", "central"
 
 
 def run(
@@ -190,10 +193,41 @@ def export(
     return exporting.export(reopen(_folder(run), Given(None, model, method)), Path(out), client)
 
 
+def audit(
+    run: Run | Path | str,
+    out: Path | str | None = None,
+    *,
+    client: str | int | None = None,
+    steps: int = 300,
+    data: object = None,
+    model: nn.Module | None = None,
+    method: Method | None = None,
+    progress: bool = True,
+) -> Audit:
+    """Measure what a run's models and messages reveal, into ``out`` or the run's ``audit`` folder.
+
+    ``steps`` is the length of each inversion. ``data`` is the run's data, if it has moved or was
+    an object.
+    """
+    folder, tell = _folder(run), lambda text: print(printable(text)) if progress else None
+    given, source = _given(data, model, method)
+    done = auditing.audit(folder, Path(out or folder / "audit"), given, source, client, steps, tell)
+    write_report(done.path)
+    return done
+
+
 def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:
     """A small comparison on the digits that come with scikit-learn. Nothing is downloaded."""
     file = Path(comparing.__file__).with_name("demo.toml")
     return compare(file, out, methods=_DEMO_METHODS, progress=progress)
+
+
+def _given(
+    data: object, model: nn.Module | None, method: Method | None
+) -> tuple[Given, str | None]:
+    if isinstance(data, Path | str):
+        return Given(None, model, method), str(data)
+    return Given(data, model, method), None
 
 
 def _folder(result: Run | Comparison | Path | str) -> Path:

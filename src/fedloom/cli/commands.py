@@ -32,6 +32,7 @@ Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to tra
 Runtime = Annotated[str, typer.Option(metavar="local", help="Where steps run.")]
 Folder = Annotated[Path, typer.Argument(help="A finished run's folder.")]
 Client = Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each has its own.")]
+Moved = Annotated[Path | None, typer.Option(metavar="PATH", help="The data, if it has moved.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Replace the run that is in the folder.")]
 
 
@@ -211,6 +212,22 @@ def export(
 ) -> None:
     """Write the model so that it loads without fedloom."""
     print(printable(f"Wrote {fedloom.export(folder, out, client=client)}"))
+
+
+@app.command()
+def audit(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, DIR/audit.")] = None,
+    client: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Whose samples. By default, up to ten clients'."),
+    ] = None,
+    steps: Annotated[int, typer.Option(help="Of each gradient inversion.")] = 300,
+    data: Moved = None,
+) -> None:
+    """Measure what a run's models and messages reveal."""
+    done = fedloom.audit(folder, out, client=client, steps=steps, data=data)
+    print(printable("\n".join([*done.summary["verdict"], f"Report: {done.path / 'report.html'}"])))
 
 
 @app.command("list")

@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 
 from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics, Tally, mean_of_known
+from fedloom.engine.agreement import disagreement
 from fedloom.engine.codec import encoded_size
 from fedloom.engine.predictors import Owner, for_each, logits_of, owners
 from fedloom.engine.rounds import Progress
@@ -44,6 +45,8 @@ class Scores:
     local_source: str = "label shares"
     traffic: int = 0
     """Bytes: models sent out to be scored, and scores sent back."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """Figures that only some runs have."""
 
 
 class Evaluator:
@@ -61,7 +64,12 @@ class Evaluator:
 
     def score(self, progress: Progress, held: Held) -> Scores:
         world = self._world
-        models = owners(world, progress, self.clients)
+        absent = world.topology.absent(progress.rounds)
+        late = [name for name in world.topology.joins if name in world.clients.train]
+        scored = dict.fromkeys((*self.clients, *late))
+        present = [name for name in scored if name not in absent]
+        present = present or [next(name for name in world.clients.names if name not in absent)]
+        models = owners(world, progress, present)
         scores = (
             self._personal(models, held) if world.method.personal else self._one(models[0], held)
         )
@@ -72,6 +80,11 @@ class Evaluator:
             scores.local_source = "all samples"
         local = list(scores.local.values()) or [scores.metrics["accuracy"]]
         scores.metrics["local_accuracy"] = math.fsum(local) / len(local)
+        if newcomers := [scores.local[name] for name in late if name in scores.local]:
+            scores.measures["newcomer_accuracy"] = math.fsum(newcomers) / len(newcomers)
+        if held == "test" and world.method.personal:
+            measured, traffic = disagreement(world, models)
+            scores.measures, scores.traffic = scores.measures | measured, scores.traffic + traffic
         return scores
 
     @cached_property

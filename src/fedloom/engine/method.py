@@ -1,20 +1,23 @@
 """The contract between a method and the engine."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ConfigDict
-from torch import nn
+from torch import Tensor, nn
 
+from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel
 from fedloom.engine.codec import Tree
+from fedloom.engine.graphs import Mixing
 from fedloom.engine.topology import Layout
 from fedloom.keys import Key
 from fedloom.models.masks import Masked
 from fedloom.models.model import Model
 from fedloom.settings import Settings
 from fedloom.training.requests import Request, TrainSettings
+from fedloom.weights import Weights
 
 if TYPE_CHECKING:
     from fedloom.engine.net import Net
@@ -61,6 +64,10 @@ class Panel:
     heatmap: Sequence[Sequence[float]] = ()
     rows: Sequence[str] = ()
     columns: Sequence[str] = ()
+    points: Mapping[str, Sequence[tuple[float, float, int]]] = field(default_factory=dict)
+    """Scatter plots by title. A point is x, y and a class."""
+    pictures: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Rows of samples, channels first. One with no channels is a heat map over the first row."""
 
 
 class Method(Settings):
@@ -127,6 +134,20 @@ class Method(Settings):
     def panels(self, net: "Net") -> list[Panel]:
         """Further sections for the report, from the server's last state."""
         return []
+
+    def exhibits(self, client: "Node", samples: Samples) -> list[Panel]:
+        """Further sections, from some test samples and the client with the most even classes."""
+        return []
+
+    def mixed(self, peer: "Node") -> Mapping[str, tuple[Weights, Mixing]]:
+        """By name, what peers average and how. Evaluation measures how far they agree."""
+        return {}
+
+    def resemblance(self, node: "Node", mail: Mapping[str, Any], samples: Samples) -> Tensor | None:
+        """For the audit: how well each sample fits the statistics in a client's mail, by channel,
+        as judged with ``node``'s model.
+        """
+        return None
 
 
 def family(method: Method, stages: Iterable[Stage]) -> list[Method]:

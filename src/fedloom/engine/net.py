@@ -37,8 +37,10 @@ class Net:
         for part in self._world.parts:
             if (cohort := part.cohort(self._world, self._clock)) is not None:
                 return cohort
-        size = self._world.cohort_size
-        if size is None or size >= len(self.clients):
-            return self.clients
-        drawn = self.rng("cohort").choice(len(self.clients), size, replace=False)
-        return tuple(self.clients[i] for i in sorted(drawn))
+        size, present = self._world.cohort_size, self.clients
+        if absent := self._world.topology.absent(self._clock.overall):
+            present = tuple(name for name in present if name not in absent)
+        if size is None or size >= len(present):
+            return present
+        drawn = self.rng("cohort").choice(len(present), size, replace=False)
+        return tuple(present[i] for i in sorted(drawn))

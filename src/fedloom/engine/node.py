@@ -45,13 +45,23 @@ class Node:
         self.round = clock.round
         """Within the stage, from 1."""
         self.children = world.topology.children.get(name, ())
-        self.neighbours = world.topology.neighbours.get(name, ())
-        """The peers that this one can send to."""
+        self.joining = world.topology.joins.get(name) == clock.overall > 1
+        """Whether this is the first round of a client that has come late."""
         self._clock, self.model, self.task = clock, world.model, world.dataset.task
         self.published = published
         """In a client's predictor, what `Method.publish` gave."""
         self.shared_influence = world.shared_influence
         """The clients whose data has reached every node, through the scaling of the inputs."""
+
+    @cached_property
+    def neighbours(self) -> Names:
+        """The peers that this one can send to in this round."""
+        return self._world.topology.neighbours_at(self.name, self._clock.overall)
+
+    @property
+    def rounds(self) -> int:
+        """The length of the stage at the first launch. Added rounds count beyond it."""
+        return next((each.rounds for each in self._world.stages if each.name == self.stage), 1)
 
     @property
     def parent(self) -> str:
@@ -102,7 +112,9 @@ class Node:
         """Each recipient is charged for. Tensors of bool and `Packed` travel as bits."""
         receivers = (to,) if isinstance(to, str) else tuple(to)
         for receiver in receivers:
-            self._world.topology.direction(self.name, receiver)
+            to_peer = self._world.topology.direction(self.name, receiver) == "peer"
+            if to_peer and receiver not in self.neighbours:
+                raise ValueError(f"the topology has no link from {self.name!r} to {receiver!r}")
         if not 0 <= weight < math.inf:
             raise ValueError(f"a message's weight must be finite and not negative, not {weight}")
         self._outbox.append((Message(channel, payload, weight), receivers))

@@ -79,7 +79,7 @@ def standardising(sums: torch.Tensor, schema: Schema) -> tuple[list[float], list
 
 def with_scaling(world: World, progress: Progress, record: Callable[[str], None]) -> World:
     """The world with its inputs standardised. The exchange is charged to ``progress``."""
-    topology = world.topology
+    topology = replace(world.topology, joins={}, leaves={})
     if not topology.children and not topology.neighbours:
         # Clients with no links still agree on the scaling, over a ring that carries nothing else.
         names = topology.clients

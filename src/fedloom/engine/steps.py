@@ -105,6 +105,8 @@ class _Run:
 
     def _start(self, step: Any, arguments: dict[str, Any]) -> Generator[Any, Any, None]:
         node = self._node
+        if node.name in self._world.topology.absent(node._clock.overall):
+            return
         if node.role != "client" or all(part.attends(node) for part in self._world.parts):
             yield from step(node, **arguments) or ()
         else:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fedloom import usercode
 from fedloom.data.dataset import Dataset
 from fedloom.data.sources import load_data
 from fedloom.engine.codec import encode
+from fedloom.engine.graphs import names_a_graph_file, read_links
 from fedloom.engine.method import Method, Stage
 from fedloom.engine.topology import make_topology
 from fedloom.engine.world import World
@@ -61,7 +63,11 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
         dataset = replace(dataset, notes=(*dataset.notes, note))
     dataset = replace(dataset, notes=(*dataset.notes, *overridden))
     partition = experiment.partition.model_copy(update={"clients": count})
-    experiment = experiment.model_copy(update={"partition": partition})
+    topology = experiment.topology
+    if isinstance(topology.graph, str) and names_a_graph_file(topology.graph):
+        links = tuple(read_links(Path(topology.graph), clients.roster))
+        topology = topology.model_copy(update={"graph": links})
+    experiment = experiment.model_copy(update={"partition": partition, "topology": topology})
     world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
     return Assembly(experiment, world, _digests(experiment, given, world))
 
@@ -92,7 +98,7 @@ def make_world(
         model=model,
         dataset=dataset,
         clients=clients,
-        topology=make_topology(method.topology, clients.names, experiment.topology),
+        topology=make_topology(method.topology, clients, experiment.topology, key("graph")),
         train=experiment.train,
         key=key,
         secret=Key(),

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedloom import usercode
 from fedloom.data.catalogue import in_catalogue
+from fedloom.engine.graphs import names_a_graph_file
 from fedloom.errors import InputError
 from fedloom.experiment.settings import Experiment
 from fedloom.models.pretrained import names_a_path
@@ -99,6 +100,7 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     is_path: dict[str, Callable[[str], bool]] = {
         "data.source": lambda text: not in_catalogue(text),
         "partition.file": lambda text: True,
+        "topology.graph": names_a_graph_file,
         "model.name": usercode.names_a_file,
         "model.weights": lambda text: names_a_path(text, folder),
         "method.name": usercode.names_a_file,
@@ -106,7 +108,7 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
 
     def anchored(dotted: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [anchored(dotted, each) for each in value]
+            return [each if isinstance(each, list) else anchored(dotted, each) for each in value]
         if isinstance(value, Path) or (isinstance(value, str) and value and is_path[dotted](value)):
             return str((folder / Path(value).expanduser()).absolute())
         return value

@@ -17,7 +17,7 @@ from fedloom.files import write_json
 from fedloom.keys import Key
 
 FORMAT = 1
-RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures")
+RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures", "audit")
 """What a finished run has, and an unfinished one has not."""
 _PROGRESS = (
     "checkpoint",

@@ -30,8 +30,9 @@ def differences(
 ) -> list[str]:
     # A setting that a later version added is absent from an older record, and has its default.
     before, after = comparable(parse(Experiment, old).table(defaults=True)), comparable(new)
+    unset = "not set"
     found = [
-        f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
+        f"{key} was {before.get(key, unset)!s:.200} and is now {after.get(key, unset)!s:.200}"
         for key in before | after
         if before.get(key) != after.get(key)
     ]

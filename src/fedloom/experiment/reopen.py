@@ -1,7 +1,9 @@
-"""A finished run's models, from its folder alone: no training data is read."""
+"""A finished run's models, from its folder alone, or together with its training data."""
 
+import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -11,17 +13,18 @@ from fedloom.data.dataset import Dataset, Split
 from fedloom.data.schema import Schema
 from fedloom.engine.predictors import owners
 from fedloom.engine.rounds import Progress
+from fedloom.engine.scaling import scaled
 from fedloom.engine.store import read_manifest
 from fedloom.engine.world import World
 from fedloom.errors import InputError
-from fedloom.experiment.assemble import Given, make_world
+from fedloom.experiment.assemble import Given, assemble, make_world
 from fedloom.experiment.exported import Predictor
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.results import Run
-from fedloom.experiment.settings import Experiment
+from fedloom.experiment.settings import PARTS, Experiment
 from fedloom.files import write_atomically
-from fedloom.keys import seeded
+from fedloom.keys import Key, seeded
 from fedloom.partitions.clients import Clients, find_clients
 
 _START = "start.safetensors"
@@ -67,13 +70,13 @@ class Reopened:
             raise InputError(f"The run's checkpoint cannot be read: {error}") from None
 
 
-def reopen(path: Path, given: Given) -> Reopened:
+def recorded(path: Path, given: Given) -> dict[str, Any]:
+    """A finished run's record. Its settings name the folder's own copies of the user's code."""
     record = RunFolder(path).record()
     if record is None:
         raise InputError(f"{path} is not a run folder. Give the --out of `fedloom run`.")
     if not (path / "summary.json").exists():
         raise InputError(f"The run in {path} has not finished. Run it again to resume it.")
-    overrides = {}
     for section, own in (("model", given.model), ("method", given.method)):
         name = record["settings"][section]["name"]
         if name.startswith("<") and own is None:
@@ -82,11 +85,34 @@ def reopen(path: Path, given: Given) -> Reopened:
                 f"{section}=..., or name its file in the experiment."
             )
         if usercode.names_a_file(name):
-            overrides[f"{section}.name"] = str(path / "code" / section / Path(name).name)
+            record["settings"][section]["name"] = str(path / "code" / section / Path(name).name)
+    return record
+
+
+def reopen_with_data(path: Path, given: Given, source: str | None = None) -> Reopened:
+    """With the training data, the split and the parts. ``source`` is where the data is now."""
+    record, bare = recorded(path, given), reopen(path, given)
+    latest = read_experiment(path / "experiment.toml")
+    files = {"data.source": source or latest.data.source, "partition.file": latest.partition.file}
     record["settings"]["model"].pop("weights", None)
-    for key in ("aggregate", "compression", "privacy", "failure_rate"):
-        record["settings"].pop(key, None)
-    experiment = read_experiment(record["settings"], overrides)
+    experiment = read_experiment(record["settings"], files)
+    if given.data is None and experiment.data.source is None:
+        raise InputError("This run's data was a Python object. Pass it again, as data=...")
+    assembly = assemble(experiment, given, "cpu")
+    if any(assembly.digests.get(k) != record["digests"].get(k) for k in ("data", "partition")):
+        raise InputError(f"The data is not what the run in {path} trained on: it has changed")
+    world = replace(assembly.world, model=bare.world.model, secret=Key(secrets.token_bytes(32)))
+    if world.dataset.schema != (schema := bare.world.dataset.schema):
+        world = scaled(world, list(schema.mean or ()), list(schema.std or ()))
+    return Reopened(experiment, world, bare.progress)
+
+
+def reopen(path: Path, given: Given) -> Reopened:
+    settings = recorded(path, given)["settings"]
+    settings["model"].pop("weights", None)
+    # Predictors use no parts and no links, and those may name clients that took no part.
+    settings = {key: value for key, value in settings.items() if key not in PARTS}
+    experiment = read_experiment(settings, {"topology": {"edges": 1}})
     try:
         details = Run(path).details
         start = safetensors.torch.load_file(path / _START)

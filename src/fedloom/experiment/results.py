@@ -6,19 +6,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
+from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics
+from fedloom.engine.agreement import describe_graph
 from fedloom.engine.evaluation import Scores
+from fedloom.engine.method import Panel
 from fedloom.engine.net import Net
+from fedloom.engine.node import Node
 from fedloom.engine.predictors import fingerprint, owners
 from fedloom.engine.rounds import Engine
 from fedloom.engine.topology import SERVER
 from fedloom.experiment.checkpoints import Notebook
 from fedloom.experiment.links import LinkSettings, transfer_seconds
 from fedloom.files import write_atomically, write_json
+from fedloom.keys import seeded
 
+_EXHIBITED = 1000
 _EACH_ROUND = (
     "accuracy",
     "local_accuracy",
@@ -70,6 +77,19 @@ def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors}
 
 
+def _exhibits(engine: Engine) -> list[Panel]:
+    world = engine.world
+    counts = world.clients.class_counts(world.dataset)
+    # The size of a client's second largest class says whether it has classes to tell apart.
+    name = world.clients.names[int(np.sort(counts)[:, -2:][:, 0].argmax())]
+    client = Node(
+        world, name, world.clock(engine.progress.rounds)[0], engine.progress.states.get(name)
+    )
+    samples = Samples.of(world.dataset.test, world.dataset.schema).shuffled(world.key("exhibits"))
+    with seeded(world.key("exhibits")):
+        return world.method.exhibits(client, samples[:_EXHIBITED])
+
+
 def write_results(
     path: Path,
     engine: Engine,
@@ -92,12 +112,16 @@ def write_results(
         "confusion": test.confusion.tolist(),
         "bytes_by_tier": engine.ledger.by_tier(),
         "bytes_by_node": engine.ledger.by_node(),
-        "panels": [asdict(panel) for panel in world.method.panels(last)],
+        "panels": [asdict(panel) for panel in (*world.method.panels(last), *_exhibits(engine))],
     }
+    if world.topology.neighbours and world.method.personal:
+        [peer] = owners(world, progress, world.clients.names[:1])
+        details["graph"] = describe_graph(world, peer, progress.rounds)
     write_atomically(path / "details.json", json.dumps(details))
     summary = {
         "rounds": progress.rounds,
         **headline(scores, None),
+        "measures": test.measures,
         "local_accuracy_source": test.local_source,
         "classes": world.dataset.classes,
         "personal": world.method.personal,

@@ -168,7 +168,7 @@ class _Session:
         if number % self._experiment.evaluate.every == 0 or number == self._experiment.rounds:
             scores = self._scores()
             self._notebook.evaluation_bytes += sum(each.traffic for each in scores.values())
-            line |= headline(scores)
+            line |= headline(scores) | scores["test"].measures
         line |= {key: value for key, value in logged.items() if key not in line}
         journal = checkpoints.journal("metrics.jsonl")
         journal.write(json.dumps(line))

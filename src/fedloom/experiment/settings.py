@@ -23,6 +23,9 @@ from fedloom.parts.robust import Aggregate
 from fedloom.settings import Settings, look_up, parse
 from fedloom.training.requests import TrainSettings
 
+PARTS = "aggregate", "compression", "privacy", "failure_rate"
+"""The keys that switch parts on."""
+
 
 class MethodSettings(Settings):
     """Further keys are the method's own settings."""

@@ -2,12 +2,14 @@
 
 from fedloom.engine.method import Method
 from fedloom.methods.controls import Central, Local
+from fedloom.methods.decentralised import DFedPGP, DisPFL
+from fedloom.methods.drdfl import DRDFL
 from fedloom.methods.drift import FedNova, FedProx, Scaffold
 from fedloom.methods.fedavg import FedAvg
 from fedloom.methods.fedopt import FedAdam, FedAvgM, FedYogi
 from fedloom.methods.fedproto import FedProto
 from fedloom.methods.fedrs import FedRS
-from fedloom.methods.gossip import Gossip
+from fedloom.methods.gossip import Gossip, GossipPrior
 from fedloom.methods.hfedsn import HFedSN, HFedSNCounts
 from fedloom.methods.hierarchical import FedCams, HierFedPer, HierTopK
 from fedloom.methods.hierfavg import HierFAvg
@@ -37,5 +39,9 @@ METHODS: dict[str, type[Method]] = {
     "hfedsn": HFedSN,
     "hfedsn-counts": HFedSNCounts,
     "gossip": Gossip,
+    "gossip-prior": GossipPrior,
+    "dispfl": DisPFL,
+    "dfedpgp": DFedPGP,
+    "drdfl": DRDFL,
     "fedproto": FedProto,
 }

@@ -1,15 +1,35 @@
 """Decentralised averaging, with no server."""
 
-from fedloom.engine.contract import Fit, Method, Net, Node, Phase, State, Step, Sum
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from fedloom.engine.contract import (
+    Batch,
+    BoundModel,
+    Fit,
+    Method,
+    Net,
+    Node,
+    Panel,
+    Phase,
+    State,
+    Step,
+    Sum,
+    Weights,
+)
+from fedloom.models.biased import biased
 
 
-class Gossip(Method):
-    """Each peer averages its model with those that it was last sent, trains, and passes it on."""
+class OnGraph(Method):
+    """One phase, in which each peer reads the last round's mail, trains, and writes the next."""
 
     topology = "graph"
     personal = True
-
-    model = Sum("weights")
 
     def client_state(self, client: Node) -> State:
         return {"weights": client.model.initial}
@@ -18,9 +38,64 @@ class Gossip(Method):
         return [Phase(self.train, net.cohort())]
 
     def train(self, peer: Node) -> Step:
+        raise NotImplementedError
+
+
+class Gossip(OnGraph):
+    """Each peer averages its model with those that it was last sent, trains, and passes it on."""
+
+    model = Sum("weights")
+
+    def train(self, peer: Node) -> Step:
         weights = peer.state["weights"]
         if others := peer.total(self.model):
-            weights = (weights + others.sum) / (1 + others.weight)
-        trained = yield Fit(weights, peer.data)
-        peer.state["weights"] = trained.weights
+            weights = others.mean if peer.joining else (weights + others.sum) / (1 + others.weight)
+        trained = yield self.fit(peer, weights)
+        peer.state.update(weights=trained.weights, optimizer=trained.optimizer)
         peer.send(self.model, peer.neighbours, trained.weights)
+
+    def fit(self, peer: Node, weights: Weights) -> Fit:
+        return Fit(weights, peer.data, optimizer=peer.state.get("optimizer"))
+
+    def mixed(self, peer: Node) -> Mapping[str, Any]:
+        return {"model": (peer.state["weights"], "equal")}
+
+
+class GossipPrior(Gossip):
+    """Gossip in which each peer's label shares stay out of the network. This method is ours.
+
+    The log of the shares is added to the logits in training, as in balanced softmax (Ren et al.,
+    2020), so the network need not learn them, and neighbours' networks no longer conflict.
+    """
+
+    tasks = ("single-label",)
+
+    floor: PositiveFloat = 1e-4
+    """Added to each share, so that an absent class has a logarithm."""
+
+    def client_state(self, client: Node) -> State:
+        shares = client.data.class_counts() / max(1, len(client.data))
+        return super().client_state(client) | {"prior": torch.log(shares + self.floor)}
+
+    def fit(self, peer: Node, weights: Weights) -> Fit:
+        return Fit(
+            weights,
+            peer.data,
+            loss=self.loss,
+            given={"prior": peer.state["prior"]},
+            optimizer=peer.state.get("optimizer"),
+        )
+
+    def loss(self, model: BoundModel, batch: Batch, prior: Tensor) -> Tensor:
+        return F.cross_entropy(model(batch.x) + prior, batch.y)
+
+    def local_predictor(self, node: Node) -> nn.Module:
+        return biased(node.model, self.predictor(node), node.state["prior"])
+
+    def panels(self, net: Net) -> list[Panel]:
+        text = (
+            "Each peer has two predictors. Local accuracy (Local-T), predict and export add the "
+            "log of the peer's own label shares to the logits. Accuracy (Global-T) and the figures "
+            "by class leave that term out."
+        )
+        return [Panel("Two predictors", text)]

@@ -82,6 +82,18 @@ class Model:
             self.build().train()(self.probe(2))
             return generator_states() != before
 
+    @cached_property
+    def ends_in_head(self) -> bool:
+        """Whether the logits are the head's output, with nothing done to it."""
+        if self.head_layer is None:
+            return False
+        network, outputs = self.build(), list[Tensor]()
+        head = network.get_submodule(self.head_layer)
+        head.register_forward_hook(lambda _, x, output: outputs.append(output.clone()))
+        with seeded(Key()), torch.no_grad():
+            logits = network(self.probe(2))
+        return type(head) is nn.Linear and len(outputs) == 1 and torch.equal(logits, outputs[0])
+
     def _check_fit(self, head: str | None) -> str | None:
         """Run the network once, which also gives lazy layers their shapes, and find its head."""
         layers = self.layers()

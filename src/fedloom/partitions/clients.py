@@ -29,6 +29,8 @@ class Clients:
     """Rows of the test split."""
     empty: tuple[str, ...] = ()
     """Clients that were left with no data, and take no part."""
+    roster: tuple[str, ...] = ()
+    """Everyone that the partition made, in order, the empty and the excluded too."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -56,6 +58,7 @@ def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Cli
         hands = _dealt(kind, strata, together, settings, key)
     else:
         hands = kind.read(dataset, settings)
+    roster = tuple(hands)
     for name in find_clients("partition.exclude", settings.exclude, hands):
         hands.pop(name, None)
     train = {name: np.sort(rows) for name, rows in hands.items() if len(rows)}
@@ -79,9 +82,8 @@ def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Cli
     if settings.kind.strip().lower() == "group" and dataset.test.groups is not None:
         tests = {fold(name): rows for name, rows in given.rows_by_name(dataset.test.groups).items()}
         group_test = {name: tests[fold(name)] for name in train if fold(name) in tests}
-    return Clients(
-        train, validation, local_test, group_test, tuple(n for n in hands if n not in train)
-    )
+    empty = tuple(name for name in hands if name not in train)
+    return Clients(train, validation, local_test, group_test, empty, roster)
 
 
 def _dealt(

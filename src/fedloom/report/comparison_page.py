@@ -8,6 +8,7 @@ from fedloom.report.changes import class_changes, overall_changes
 from fedloom.report.classes import confusion, label_results
 from fedloom.report.clients import split, spread_by_method
 from fedloom.report.curves import Curve, learning_curves
+from fedloom.report.graph import peers
 from fedloom.report.metrics import ACCURACY, METRICS, Metric, hundredths
 from fedloom.report.panels import panels
 from fedloom.report.records import Comparison, Entry
@@ -41,7 +42,8 @@ def comparison_page(comparison: Comparison) -> Page:
             else ("Confusion", [confusion(alike)]),
             ("Bytes", traffic_by_method(ran)),
             ("The split", split(first, f", for {ran[0].name} at seed {first.settings['seed']}")),
-            *(section for entry in ran for section in panels(entry)),
+            ("Peers", peers(ran)),
+            *(section for entry in _one_of_each_method(ran) for section in panels(entry)),
         ]
     sections += [
         ("Notes", summary["notes"]),
@@ -61,6 +63,12 @@ def grid_page(cells: Sequence[Cell], folders: Sequence[str]) -> Page:
         for (settings, comparison), folder in zip(cells, folders, strict=True)
     ]
     return Page("A grid of comparisons", f"Over {', '.join(cells[0][0])}", sections)
+
+
+def _one_of_each_method(entries: Sequence[Entry]) -> list[Entry]:
+    """An ablation would repeat a method's panels a dozen times. Each run's own report has them."""
+    first = {entry.runs[0].named("method"): entry for entry in reversed(entries)}
+    return [entry for entry in entries if entry in first.values()]
 
 
 def _verdict(comparison: Comparison) -> list[Block]:

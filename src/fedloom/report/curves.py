@@ -77,11 +77,11 @@ def learning_curves(name: str, curves: Sequence[Curve], label: str) -> Plot:
     return Plot(name, figure, " ".join(filter(None, caption)))
 
 
-def logged_curves(curves: Sequence[Curve]) -> Figure:
+def logged_curves(curves: Sequence[Curve], label: str = "") -> Figure:
     figure = Figure(figsize=(WIDTH, 2.4))
     axes = figure.subplots()
     handles = [_band(axes, *curve.points()[::2], curve.index, len(curves)) for curve in curves]
-    _rounds_axis(axes, "")
+    _rounds_axis(axes, label)
     legend(figure, handles, [curve.name for curve in curves])
     return figure
 

@@ -14,9 +14,10 @@ from PIL import Image
 
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
+from fedloom.report.audit_page import audit_page
 from fedloom.report.blocks import Page, Plot
 from fedloom.report.comparison_page import comparison_page, grid_page
-from fedloom.report.records import COMPARISON, Comparison, Record, read_summary
+from fedloom.report.records import AUDIT, COMPARISON, Comparison, Record, read_summary
 from fedloom.report.run_page import run_page
 from fedloom.report.style import WIDTH, styled
 from fedloom.report.tables import write_tables
@@ -44,6 +45,8 @@ def write_report(folder: Path) -> Path:
 
 def _page(folder: Path) -> Page:
     summary = read_summary(folder)
+    if AUDIT in summary:
+        return audit_page(summary)
     if COMPARISON not in summary:
         return run_page(Record(folder))
     if "grid" not in summary:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from fedloom.report.blocks import Block, Fold, Plot, Table
 from fedloom.report.curves import Curve, logged_curves
+from fedloom.report.pictures import picture_rows, point_clouds
 from fedloom.report.records import Entry, numbers
 from fedloom.report.style import heatmap, name_ticks
 
@@ -32,6 +33,12 @@ def panels(entry: Entry) -> list[tuple[str, Sequence[Block]]]:
             blocks.append(_table(panel["table"], seed))
         if np.size(panel.get("heatmap") or ()):
             blocks.append(Plot(f"{name}-heatmap", _heatmap(panel), f"{title}. {seed}".strip()))
+        if panel.get("points"):
+            clouds = point_clouds(panel["points"], first.summary["classes"])
+            blocks.append(Plot(f"{name}-points", clouds, f"{title}. {seed}".strip()))
+        if panel.get("pictures"):
+            rows = picture_rows(panel["pictures"])
+            blocks.append(Plot(f"{name}-pictures", rows, f"{title}. {seed}".strip()))
         sections.append((title, blocks))
     return sections
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedloom.errors import InputError
 from fedloom.experiment.results import Run
 
-COMPARISON = "fedloom_comparison_format"
+COMPARISON, AUDIT = "fedloom_comparison_format", "fedloom_audit_format"
 Numbers = NDArray[np.float64]
 
 
@@ -93,15 +93,15 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if is_run and not path.is_file():
         raise InputError(f"The run in {folder} has not finished. Run it again to resume it.")
     summary = json.loads(path.read_bytes()) if path.is_file() else None
-    if not isinstance(summary, dict) or not (is_run or COMPARISON in summary):
+    if not isinstance(summary, dict) or not (is_run or {COMPARISON, AUDIT} & summary.keys()):
         raise InputError(
             f"{folder} holds no finished run or comparison. "
             "Give the --out folder of `fedloom run` or `fedloom compare`."
         )
-    if summary.get(COMPARISON, 1) > 1:
+    if any(summary.get(mark, 1) > 1 for mark in (COMPARISON, AUDIT)):
         raise InputError(f"{folder} was written by a newer fedloom. Upgrade fedloom.")
-    if not is_run and not {"methods", "grid"} & summary.keys():
-        raise InputError(f"The comparison in {folder} has not finished. Run it again to resume it.")
+    if not is_run and not {"methods", "grid", "verdict"} & summary.keys():
+        raise InputError(f"The work in {folder} has not finished. Run it again to resume it.")
     return summary
 
 

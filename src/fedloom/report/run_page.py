@@ -4,6 +4,7 @@ from fedloom.report.blocks import Block, Code, Fold, Page, Table, Verdict
 from fedloom.report.classes import class_results, confusion
 from fedloom.report.clients import client_spread, split
 from fedloom.report.curves import Curve, learning_curves
+from fedloom.report.graph import peers
 from fedloom.report.metrics import (
     ACCURACY,
     LOCAL,
@@ -39,6 +40,7 @@ def run_page(run: Record) -> Page:
             ("Confusion", [] if run.multi_label else [confusion([alone])]),
             ("Bytes", run_traffic(run)),
             ("The split", split(run)),
+            ("Peers", peers([alone])),
             *panels(alone),
             ("Notes", summary["notes"]),
             ("Settings", [facts, Fold("experiment.toml", Code(run.file))]),

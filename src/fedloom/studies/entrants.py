@@ -11,13 +11,12 @@ from fedloom import usercode
 from fedloom.engine.method import channels_of
 from fedloom.errors import InputError
 from fedloom.experiment.file import read_experiment
-from fedloom.experiment.settings import Experiment, flattened
+from fedloom.experiment.settings import PARTS, Experiment, flattened
 from fedloom.keys import Key
 from fedloom.methods import METHODS
 from fedloom.settings import suggest
 
 MAX_CANDIDATES = 10_000
-_PARTS = "aggregate", "compression", "privacy", "failure_rate"
 _FIXED = "seed", "data", "partition", "evaluate"
 """Tuning these would change what the candidates are scored on."""
 
@@ -65,7 +64,7 @@ def _pinning(keys: Set[str], method: str, entrants: list[Entrant]) -> list[Entra
         if not reached:
             raise InputError(
                 f"{key}: this would reach none of the methods. [method] is for {method} alone "
-                "(change that with --set method.name=...), and a variant keeps the keys that it sets"
+                "(--set method.name=... changes that), and a variant keeps the keys that it sets"
             )
         for place, entrant in enumerate(entrants):
             if entrant in reached:
@@ -108,7 +107,7 @@ def _entrant(experiment: Experiment, name: str) -> Entrant:
     try:
         settings, notes = read_experiment(table, overrides), []
         silent = not channels_of([settings.method.build()])
-        if silent and (parts := [key for key in _PARTS if key in table]):
+        if silent and (parts := [key for key in PARTS if key in table]):
             settings = read_experiment(
                 {k: v for k, v in table.items() if k not in parts}, overrides
             )

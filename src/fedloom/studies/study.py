@@ -28,7 +28,8 @@ class Claim:
     margin: float = 0.0
 
     def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
-        ours, theirs = (methods[name][self.metric] for name in (self.method, self.against))
+        unknown = [None] * len(methods[self.method]["accuracy"])
+        ours, theirs = (methods[n].get(self.metric, unknown) for n in (self.method, self.against))
         difference = paired_difference(ours, theirs)
         return vars(self) | {
             "measure": in_words(self.metric),

@@ -58,7 +58,9 @@ def summarise(
 def _figures(out: Path, outcome: Outcome, seeds: list[int]) -> dict[str, Any]:
     attempts = outcome.attempts
     keys = *_METRICS, "per_class_accuracy", "seconds"
+    measures = [attempt.figure("measures") or {} for attempt in attempts]
     return {
+        **{key: [each.get(key) for each in measures] for own in measures for key in own},
         **{key: [attempt.figure(key) for attempt in attempts] for key in keys},
         "bytes": [(attempt.figure("bytes") or {}).get("total") for attempt in attempts],
         "bytes_up": [(attempt.figure("bytes") or {}).get("up") for attempt in attempts],

@@ -1,7 +1,8 @@
 """The studies, by the names that ``fedloom reproduce`` takes."""
 
 from fedloom.studies.papers.baselines import BASELINES
+from fedloom.studies.papers.drdfl import DRDFL
 from fedloom.studies.papers.hfedsn import HFEDSN
 from fedloom.studies.study import Study
 
-STUDIES: dict[str, Study] = {"baselines": BASELINES, "hfedsn": HFEDSN}
+STUDIES: dict[str, Study] = {"baselines": BASELINES, "hfedsn": HFEDSN, "drdfl": DRDFL}
