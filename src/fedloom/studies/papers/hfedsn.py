@@ -50,6 +50,7 @@ HFEDSN = Study(
             {
                 "partition.clients": 50,
                 "topology.edges": [20, 10, 10, 5, 5],
+                "model.width": 8,
                 "train.batch_size": 18,
                 "data.test_limit": 500,
                 "evaluate.every": 20,
@@ -60,6 +61,7 @@ HFEDSN = Study(
                 "data": {"source": "wisdm", "train_limit": 3800, "test_limit": 100},
                 "partition": {"kind": "group", "local_test": 0.3},
                 "topology.edges": 5,
+                "model.width": 8,
                 "train.batch_size": 30,
             }
         ),
