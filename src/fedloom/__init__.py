@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fedloom.api import compare as compare
     from fedloom.api import demo as demo
     from fedloom.api import export as export
+    from fedloom.api import forget as forget
     from fedloom.api import init as init
     from fedloom.api import partition as partition
     from fedloom.api import predict as predict
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from fedloom.studies.compare import Comparison as Comparison
 else:
     _EXPORTS = {
-        "api": "audit compare demo export init partition predict reproduce run write_report",
+        "api": "audit compare demo export forget init partition predict reproduce run write_report",
         "conformance": "check_method",
         "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
         "Panel Phase Stage State Step Sum Trained Weights",

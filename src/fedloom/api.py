@@ -11,6 +11,7 @@ from fedloom.audits import run as auditing
 from fedloom.audits.run import Audit
 from fedloom.engine.method import Method
 from fedloom.experiment import export as exporting
+from fedloom.experiment import forget as forgetting
 from fedloom.experiment import predict as predicting
 from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.exported import read_exported
@@ -28,7 +29,7 @@ from fedloom.studies import reproduce as reproducing
 from fedloom.studies.compare import Comparison
 from fedloom.studies.runs import Runner
 
-_DEMO_METHODS = "fedavg", "hfedsn-counts", "drdfl", "gossip-prior", "local", "central"
+_DEMO_METHODS = "fedavg", "hfedsn-counts", "drdfl", "gossip-prior", "fedfbd", "local", "central"
 
 
 def run(
@@ -214,6 +215,32 @@ def audit(
     done = auditing.audit(folder, Path(out or folder / "audit"), given, source, client, steps, tell)
     write_report(done.path)
     return done
+
+
+def forget(
+    run: Run | Path | str,
+    out: Path | str,
+    *,
+    client: str | int,
+    mode: str = "exact",
+    data: object = None,
+    model: nn.Module | None = None,
+    method: Method | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Run:
+    """Write a run without one client's contribution. The result has a ``receipt``.
+
+    ``mode`` is exact, replace or retrain. ``data`` is the run's data, if it has moved or was an
+    object.
+    """
+    request = forgetting.Request(_folder(run), client, mode, *_given(data, model, method))
+    with closing(ProgressDisplay()) as display:
+        observer = display if progress else Observer()
+        finished = forgetting.forget(request, Path(out), observer, workers, device)
+    write_report(finished)
+    return finished
 
 
 def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:

@@ -57,6 +57,15 @@ def from_models(world: World, progress: Progress, members: dict[str, Samples]) -
     return {"verdict": verdict, "attacks": attacks + controls}
 
 
+def by_loss(world: World, progress: Progress, members: dict[str, Samples]) -> float:
+    """The AUC of the attack by loss alone, on a run's one model."""
+    test = Samples.of(world.dataset.test, world.dataset.schema)
+    model = owners(world, progress, ())[0].predictor(world)
+    pairs = (pair for _, pair in _pairs(world, members, test))
+    scores: Any = [[_signals(world, model, each)[:, 1] for each in pair] for pair in pairs]
+    return float(_separations({"loss": scores}, world.key)[0]["auc"]["mean"])
+
+
 def from_statistics(
     world: World, progress: Progress, members: dict[str, Samples]
 ) -> dict[str, Any] | None:

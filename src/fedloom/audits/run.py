@@ -40,7 +40,7 @@ def audit(
         raise InputError(f"--steps: give a number from 1 to 100,000, not {steps}")
     run = reopen_with_data(folder, given, source)
     world, progress = run.world, run.progress
-    members = _members(run, given, client)
+    members = members_of(run, given, client)
     victim = next((name for name in members if name in world.clients.train), None)
     parts: dict[str, Any] = {}
     with claimed(out, MARK, FORMAT), repeatable(world.device), seeded(world.key("audit")):
@@ -59,14 +59,14 @@ def audit(
     return Audit(out, summary)
 
 
-def _members(run: Reopened, given: Given, client: str | int | None) -> dict[str, Any]:
+def members_of(run: Reopened, given: Given, client: str | int | None) -> dict[str, Any]:
     """A client that was excluded or forgotten can be named, to see whether it has left a trace."""
     world = run.world
     if client is None:
         names = world.clients.names
         drawn = sorted(world.key("audited").numpy().permutation(len(names))[:_MOST_CLIENTS])
         return {names[i]: world.samples(world.clients.train, names[i]) for i in drawn}
-    everyone = run.experiment.partition.model_copy(update={"exclude": ()})
+    everyone = run.experiment.partition.model_copy(update={"exclude": (), "withdrawn": ()})
     dataset, clients = split_data(
         run.experiment.model_copy(update={"partition": everyone}), given.data
     )

@@ -215,6 +215,27 @@ def export(
 
 
 @app.command()
+def forget(
+    folder: Folder,
+    client: Annotated[str, typer.Option(metavar="ID", help="The client to forget.")],
+    out: Out,
+    mode: Annotated[
+        str, typer.Option(metavar="exact|replace|retrain", help="retrain works for every method.")
+    ] = "exact",
+    data: Moved = None,
+    workers: Workers = None,
+    device: Device = "auto",
+) -> None:
+    """Write a run without one client's contribution, and a receipt."""
+    done = fedloom.forget(
+        folder, out, client=client, mode=mode, data=data, workers=workers, device=device
+    )
+    statement = (done.receipt or {})["statement"]
+    print(printable("\n".join([*statement, f"Receipt: {done.path / 'receipt.json'}"])))
+    conclude(done)
+
+
+@app.command()
 def audit(
     folder: Folder,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, DIR/audit.")] = None,

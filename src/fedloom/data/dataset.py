@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -96,6 +97,10 @@ class Dataset:
 
     def scaled(self, mean: tuple[float, ...], std: tuple[float, ...]) -> "Dataset":
         return replace(self, schema=self.schema.model_copy(update={"mean": mean, "std": std}))
+
+    def only(self, rows: Mapping[str, Rows]) -> "Dataset":
+        """With these rows of the splits that are named."""
+        return replace(self, **{name: getattr(self, name)[kept] for name, kept in rows.items()})
 
     def digest(self) -> str:
         """A hash of the content, which does not depend on where it was read from."""

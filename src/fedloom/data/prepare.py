@@ -1,11 +1,12 @@
 """From a source to a checked data set with a test split and a schema."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fedloom.data.dataset import Dataset, Split, row_blocks, task_of
+from fedloom.data.dataset import Dataset, Rows, Split, row_blocks, task_of
 from fedloom.data.labels import with_targets
 from fedloom.data.schema import Schema
 from fedloom.data.settings import DataSettings
@@ -18,7 +19,10 @@ from fedloom.keys import Key
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def prepare(source: Source, settings: DataSettings, key: Key) -> Dataset:
+def prepare(
+    source: Source, settings: DataSettings, key: Key, kept: Mapping[str, Rows] | None = None
+) -> Dataset:
+    """``kept`` has the rows of each split that a table's encoding may be learnt from."""
     if not len(source.splits["train"]):
         raise InputError(f"{source.origin} has no training samples")
     source = replace(
@@ -48,7 +52,7 @@ def prepare(source: Source, settings: DataSettings, key: Key) -> Dataset:
                 stratified_split(strata, limit, key("limit", name).numpy())[0]
             ]
     dataset = Dataset(splits["train"], splits["test"], splits.get("val"), schema, tuple(notes))
-    dataset = source.finish(dataset)
+    dataset = source.finish(dataset.only(kept or {}))
     if settings.augment and len(dataset.shape) != 3:
         raise InputError(
             f"data.augment: this is for images, and the samples have shape {dataset.shape}"

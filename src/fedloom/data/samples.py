@@ -39,8 +39,13 @@ class Samples:
     @property
     def x(self) -> Tensor:
         """The inputs, scaled, in float32, channels first."""
-        raw = np.asarray(self._split.inputs[self._rows])
+        raw = self.raw
         return scale(raw if self._moves is None else moved(raw, self._moves), self._schema)
+
+    @property
+    def raw(self) -> Array:
+        """The inputs as they were read."""
+        return np.asarray(self._split.inputs[self._rows])
 
     @property
     def y(self) -> Tensor:
@@ -62,6 +67,13 @@ class Samples:
         return replace(
             samples, _moves=draw_moves(self._augment, len(self), shape, key("moves").numpy())
         )
+
+    def altered(self, inputs: Array | None = None, labels: Array | None = None) -> "Samples":
+        """A copy with other raw inputs, or other labels."""
+        own = self._split[self._rows]
+        inputs_now = own.inputs if inputs is None else inputs
+        split = Split(inputs_now, own.labels if labels is None else labels)
+        return replace(self, _split=split, _rows=np.arange(len(self)))
 
     def isolated(self) -> "Samples":
         """A copy from which nobody else's rows can be reached."""

@@ -1,11 +1,12 @@
 """The choice of a reader for the data that an experiment names or is given."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedloom.data import huggingface
 from fedloom.data.arrays import from_arrays
 from fedloom.data.catalogue import CATALOGUE, in_catalogue, read_catalogued
-from fedloom.data.dataset import Dataset
+from fedloom.data.dataset import Dataset, Rows
 from fedloom.data.folders import folder_source
 from fedloom.data.idx import idx_files, read_idx
 from fedloom.data.labels import fold
@@ -21,14 +22,17 @@ from fedloom.settings import suggest
 _TABLE_KEYS = "label", "group", "keep_together", "split", "id", "image", "ignore", "categorical"
 
 
-def load_data(settings: DataSettings, key: Key, given: object = None) -> Dataset:
+def load_data(
+    settings: DataSettings, key: Key, given: object = None, kept: Mapping[str, Rows] | None = None
+) -> Dataset:
     if isinstance(given, Dataset):
-        return given
+        return given.only(kept or {})
     data = locate(settings.source) if given is None else given
     return prepare(
         _read(Path(data) if given is not None and isinstance(data, str) else data, settings),
         settings,
         key,
+        kept,
     )
 
 

@@ -49,6 +49,14 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def logits(self, probabilities: Tensor) -> Tensor:
+        """The inverse of `probabilities`, kept finite."""
+
+    @abstractmethod
+    def ballots(self, logits: Tensor) -> Tensor:
+        """Predictions as probabilities of 0 and 1."""
+
+    @abstractmethod
     def decode(self, logits: Tensor) -> Tensor:
         """Predictions in the form of the targets."""
 
@@ -101,6 +109,12 @@ class SingleLabel(Task):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 
+    def logits(self, probabilities: Tensor) -> Tensor:
+        return probabilities.clamp(min=1e-30).log()
+
+    def ballots(self, logits: Tensor) -> Tensor:
+        return F.one_hot(self.decode(logits), self.outputs).float()
+
     def decode(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
 
@@ -136,6 +150,12 @@ class MultiLabel(Task):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def logits(self, probabilities: Tensor) -> Tensor:
+        return probabilities.logit(1e-7)
+
+    def ballots(self, logits: Tensor) -> Tensor:
+        return self.decode(logits).float()
 
     def decode(self, logits: Tensor) -> Tensor:
         return (logits > 0).long()

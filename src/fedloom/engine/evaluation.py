@@ -14,6 +14,7 @@ from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics, Tally, mean_of_known
 from fedloom.engine.agreement import disagreement
 from fedloom.engine.codec import encoded_size
+from fedloom.engine.measures import measures
 from fedloom.engine.predictors import Owner, for_each, logits_of, owners
 from fedloom.engine.rounds import Progress
 from fedloom.engine.runtime import Runtime
@@ -62,7 +63,7 @@ class Evaluator:
     def has_validation(self) -> bool:
         return bool(self._world.dataset.validation or self._world.clients.validation)
 
-    def score(self, progress: Progress, held: Held) -> Scores:
+    def score(self, progress: Progress, held: Held, last: bool = True) -> Scores:
         world = self._world
         absent = world.topology.absent(progress.rounds)
         late = [name for name in world.topology.joins if name in world.clients.train]
@@ -85,6 +86,8 @@ class Evaluator:
         if held == "test" and world.method.personal:
             measured, traffic = disagreement(world, models)
             scores.measures, scores.traffic = scores.measures | measured, scores.traffic + traffic
+        if held == "test":
+            scores.measures |= measures(world, self._runtime, models, last)
         return scores
 
     @cached_property
@@ -180,6 +183,7 @@ def _own_scores(world: World, item: tuple[Owner, Held]) -> Scores:
         if local is not None:
             tally = task.tally(logits_of(module, samples, world), samples.y)
         per_class = (scores.metrics if local is None else task.metrics(tally))["per_class_accuracy"]
-        mixed = float(task.accuracy_at(per_class, node.data.class_counts().numpy()[None])[0])
+        counts = world.samples(world.clients.train, client.name).class_counts().numpy()
+        mixed = float(task.accuracy_at(per_class, counts[None])[0])
         scores.local = {} if math.isnan(mixed) else {client.name: mixed}
     return scores

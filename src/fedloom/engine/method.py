@@ -61,13 +61,31 @@ class Panel:
     """Names that steps have logged, to plot by round."""
     table: Sequence[Sequence[str | float]] = ()
     """Its first row is the header."""
-    heatmap: Sequence[Sequence[float]] = ()
+    heatmap: Sequence[Sequence[float | None]] = ()
     rows: Sequence[str] = ()
     columns: Sequence[str] = ()
     points: Mapping[str, Sequence[tuple[float, float, int]]] = field(default_factory=dict)
     """Scatter plots by title. A point is x, y and a class."""
     pictures: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Rows of samples, channels first. One with no channels is a heat map over the first row."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A further model to score beside the predictor."""
+
+    build: Callable[[], nn.Module]
+    classes: Sequence[int] = ()
+    """If any, it is scored on these classes' samples, and chooses among these alone."""
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """The server's state without a client, what that cost, and plain data for the receipt."""
+
+    state: State
+    text: str
+    evidence: Mapping[str, Any]
 
 
 class Method(Settings):
@@ -81,6 +99,8 @@ class Method(Settings):
     tasks: ClassVar[tuple[str, ...]] = ("single-label", "multi-label")
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults for ``[train]`` and ``[compression]``, by dotted key."""
+    predictive: ClassVar[tuple[str, ...]] = ()
+    """The settings that only predictors read. They may change when a run goes on."""
 
     def round(self, net: "Net") -> list[Phase]:
         """The phases of one round."""
@@ -100,6 +120,10 @@ class Method(Settings):
 
     def check(self, model: Model, train: TrainSettings) -> None:
         """Raise `InputError`, before any training, if the method cannot work with these."""
+
+    def review(self, net: "Net") -> list[str]:
+        """Like `check`, for what depends on the clients. Returns warnings for the run to tell."""
+        return []
 
     def shared(self, model: Model) -> tuple[str, ...]:
         """The names of the weights that clients' updates hold."""
@@ -130,6 +154,17 @@ class Method(Settings):
     def compact(self, node: "Node") -> Masked | None:
         """The `predictor` as a seed and masks, for export, if it has that form."""
         return None
+
+    def alternatives(self, server: "Node", last: bool) -> Mapping[str, Alternative]:
+        """With one global model: others that each evaluation, or only the last, also scores."""
+        return {}
+
+    def forget(self, server: "Node", client: str, exact: bool) -> Forgotten:
+        """For a method that can take a client out of the server's state, and keeps no other."""
+        raise NotImplementedError
+
+    def forgets(self) -> bool:
+        return type(self).forget is not Method.forget
 
     def panels(self, net: "Net") -> list[Panel]:
         """Further sections for the report, from the server's last state."""

@@ -15,6 +15,9 @@ class Net:
     def __init__(self, world: World, clock: Clock, server_state: Parcel | None) -> None:
         self._world, self._clock, self._server_state = world, clock, server_state
         self.clients, self.edges = world.topology.clients, world.topology.edges
+        self.roster = world.clients.everyone
+        """All the clients of the partition, also those that are empty, excluded or withdrawn."""
+        self.computes_scaling = world.computes_scaling
         self.stage = clock.stage
         self.round = clock.round
         """Within the stage, from 1."""

@@ -11,7 +11,7 @@ from fedloom.engine.codec import Tree, decode
 from fedloom.engine.method import State
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.topology import Names
-from fedloom.engine.world import Clock, World
+from fedloom.engine.world import START, Clock, World
 from fedloom.keys import Key
 from fedloom.training.requests import TrainSettings
 
@@ -52,6 +52,9 @@ class Node:
         """In a client's predictor, what `Method.publish` gave."""
         self.shared_influence = world.shared_influence
         """The clients whose data has reached every node, through the scaling of the inputs."""
+        self.roster = world.clients.everyone
+        self.trained_from: Mapping[str, Any] | None = None
+        """The weights of this step's first `Fit`."""
 
     @cached_property
     def neighbours(self) -> Names:
@@ -76,7 +79,10 @@ class Node:
 
     @cached_property
     def data(self) -> Samples:
-        return self._world.samples(self._world.clients.train, self.name)
+        samples = self._world.samples(self._world.clients.train, self.name)
+        for part in self._world.parts:
+            samples = part.data(self._world, self.name, samples)
+        return samples
 
     @cached_property
     def validation(self) -> Samples:
@@ -92,7 +98,7 @@ class Node:
         if "method" in self._stored:
             return self._stored["method"]  # type: ignore[no-any-return]
         first = getattr(self._world.method, f"{self.role}_state")
-        return first(Node(self._world, self.name, Clock("start", 0, 0), None))  # type: ignore[no-any-return]
+        return first(Node(self._world, self.name, START, None))  # type: ignore[no-any-return]
 
     def key(self, *purpose: str | int) -> Key:
         """Randomness for this node, round and purpose: ``node.key("mask").torch()``."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel, Form, Message, Sum, Total
 from fedloom.engine.method import channels_of
 from fedloom.engine.topology import Names, Role
@@ -37,6 +38,14 @@ class Part(Settings):
     def attends(self, node: "Node") -> bool:
         """Whether a client runs its steps in this round. If not, its state stays as it was."""
         return True
+
+    def data(self, world: "World", client: str, samples: Samples) -> Samples:
+        """The samples that a node trains on."""
+        return samples
+
+    def probes(self, world: "World", test: Samples) -> dict[str, Samples]:
+        """Samples made from the test set. The accuracy on each is a measure of that name."""
+        return {}
 
     def summary(self, world: "World", rounds: int) -> dict[str, Any]:
         """Further keys for ``summary.json``."""

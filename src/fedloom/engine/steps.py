@@ -15,7 +15,7 @@ from fedloom.engine.world import Clock, World
 from fedloom.keys import seed_globals, seeded
 from fedloom.settings import parse
 from fedloom.training.order import Order
-from fedloom.training.requests import Trained, TrainSettings
+from fedloom.training.requests import Fit, Trained, TrainSettings
 from fedloom.training.trainer import stacks_of
 
 
@@ -125,6 +125,8 @@ class _Run:
             request = self._body.send(answer)
         except StopIteration:
             return False
+        if isinstance(request, Fit) and self._node.trained_from is None:
+            self._node.trained_from = request.weights
         train = self._node.train
         if overrides := getattr(request, "train", None):
             train = parse(TrainSettings, train.model_dump() | dict(overrides), "train")

@@ -90,7 +90,7 @@ def make_topology(
     layout: Layout, clients: Clients, settings: TopologySettings, key: Key
 ) -> Topology:
     """Clients that are excluded or have no data leave their places, and the others keep theirs."""
-    names, roster = clients.names, clients.roster or clients.names
+    names, roster = clients.names, clients.everyone
     missing = set(roster) - set(names)
     if isinstance(settings.graph, str):
         look_up("topology.graph", settings.graph, GRAPHS)

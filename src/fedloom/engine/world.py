@@ -29,6 +29,9 @@ class Clock(NamedTuple):
     """Over all stages, from 1."""
 
 
+START = Clock("start", 0, 0)
+
+
 @dataclass(frozen=True)
 class Pace:
     """Trade-offs of time against memory. None of them changes a result."""
@@ -80,6 +83,12 @@ class World:
     @cached_property
     def trainer(self) -> Trainer:
         return Trainer(self.model, self.dataset.task, self.device)
+
+    @property
+    def computes_scaling(self) -> bool:
+        """Whether the inputs' scaling or encoding comes from all the clients' data."""
+        pending = self.dataset.schema.std is None or "columns" in self.dataset.learnt
+        return pending or bool(self.shared_influence)
 
     def clock(self, overall: int) -> tuple[Clock, Method]:
         """Where a round falls, and whose round it is."""

@@ -14,8 +14,9 @@ from fedloom.data.sources import load_data
 from fedloom.engine.codec import encode
 from fedloom.engine.graphs import names_a_graph_file, read_links
 from fedloom.engine.method import Method, Stage
+from fedloom.engine.net import Net
 from fedloom.engine.topology import make_topology
-from fedloom.engine.world import World
+from fedloom.engine.world import START, World
 from fedloom.errors import InputError
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.settings import Experiment, flattened
@@ -26,6 +27,7 @@ from fedloom.models.pretrained import starting_weights
 from fedloom.partitions.clients import Clients, make_clients
 from fedloom.partitions.kinds import KINDS
 from fedloom.partitions.settings import PartitionSettings
+from fedloom.partitions.withdrawal import remaining
 from fedloom.settings import look_up, parse
 
 
@@ -55,7 +57,7 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
     place = choose_device(device)
     dataset, clients = split_data(experiment, given.data)
     cohort = experiment.clients_per_round
-    count = len(clients.names) + len(clients.empty) + len(experiment.partition.exclude)
+    count = len(clients.roster)
     if cohort and cohort > count:
         raise InputError(f"clients_per_round: {cohort} is more than the {count} clients")
     if asked and asked != count:
@@ -69,6 +71,8 @@ def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Asse
         topology = topology.model_copy(update={"graph": links})
     experiment = experiment.model_copy(update={"partition": partition, "topology": topology})
     world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
+    notes = [note for each in world.methods for note in each.review(Net(world, START, None))]
+    world = replace(world, notes=(*world.notes, *notes))
     return Assembly(experiment, world, _digests(experiment, given, world))
 
 
@@ -113,7 +117,13 @@ def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Cl
     look_up("partition.kind", partition.kind, KINDS)
     key = Key()(experiment.seed if partition.seed is None else partition.seed)
     dataset = load_data(experiment.data, key("data"), data)
-    return dataset, make_clients(dataset, partition, key("partition"))
+    clients = make_clients(dataset, partition, key("partition"))
+    if not partition.withdrawn:
+        return dataset, clients
+    kept, clients = remaining(dataset, clients, partition)
+    if "columns" in dataset.learnt:
+        return load_data(experiment.data, key("data"), data, kept), clients
+    return dataset.only(kept), clients
 
 
 def _partition(experiment: Experiment) -> PartitionSettings:

@@ -19,7 +19,9 @@ from fedloom.keys import Key
 FORMAT = 1
 RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures", "audit")
 """What a finished run has, and an unfinished one has not."""
+RECEIPT = "receipt.json"
 _PROGRESS = (
+    RECEIPT,
     "checkpoint",
     "tensorboard",
     "previous",

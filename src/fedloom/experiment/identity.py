@@ -1,5 +1,6 @@
 """Whether a folder's run is the one that is being asked for."""
 
+from collections.abc import Container
 from pathlib import PurePath
 from typing import Any
 
@@ -26,7 +27,11 @@ _CONTENT = {
 
 
 def differences(
-    old: dict[str, Any], old_digests: dict[str, str], new: dict[str, Any], digests: dict[str, str]
+    old: dict[str, Any],
+    old_digests: dict[str, str],
+    new: dict[str, Any],
+    digests: dict[str, str],
+    free: Container[str],
 ) -> list[str]:
     # A setting that a later version added is absent from an older record, and has its default.
     before, after = comparable(parse(Experiment, old).table(defaults=True)), comparable(new)
@@ -34,7 +39,7 @@ def differences(
     found = [
         f"{key} was {before.get(key, unset)!s:.200} and is now {after.get(key, unset)!s:.200}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if before.get(key) != after.get(key) and key not in free
     ]
     changed = [what for key, what in _CONTENT.items() if old_digests.get(key) != digests.get(key)]
     # Another seed or limit draws other data, which is then no news.

@@ -33,7 +33,7 @@ _START = "start.safetensors"
 def save_recipe(path: Path, experiment: Experiment, world: World) -> None:
     """Keep what the network is rebuilt from: the user's files, and the starting weights."""
     for section, name in (("model", experiment.model.name), ("method", experiment.method.name)):
-        if usercode.names_a_file(name):
+        if usercode.names_a_file(name) and not Path(name).is_relative_to(path.absolute() / "code"):
             files = usercode.sources(f"{section}.name", name)
             for file, text in files.items():
                 copy = path / "code" / section / file.relative_to(next(iter(files)).parent)
@@ -77,6 +77,9 @@ def recorded(path: Path, given: Given) -> dict[str, Any]:
         raise InputError(f"{path} is not a run folder. Give the --out of `fedloom run`.")
     if not (path / "summary.json").exists():
         raise InputError(f"The run in {path} has not finished. Run it again to resume it.")
+    # Settings that only predictors read may have changed since the first launch.
+    latest = read_experiment(path / "experiment.toml").method.model_extra or {}
+    record["settings"]["method"] |= latest
     for section, own in (("model", given.model), ("method", given.method)):
         name = record["settings"][section]["name"]
         if name.startswith("<") and own is None:
@@ -89,15 +92,22 @@ def recorded(path: Path, given: Given) -> dict[str, Any]:
     return record
 
 
-def reopen_with_data(path: Path, given: Given, source: str | None = None) -> Reopened:
-    """With the training data, the split and the parts. ``source`` is where the data is now."""
-    record, bare = recorded(path, given), reopen(path, given)
-    latest = read_experiment(path / "experiment.toml")
+def with_present_files(
+    path: Path, given: Given, source: str | None
+) -> tuple[Experiment, dict[str, Any], Experiment]:
+    """The run's experiment with no starting weights, its record, and its latest settings."""
+    record, latest = recorded(path, given), read_experiment(path / "experiment.toml")
     files = {"data.source": source or latest.data.source, "partition.file": latest.partition.file}
     record["settings"]["model"].pop("weights", None)
     experiment = read_experiment(record["settings"], files)
     if given.data is None and experiment.data.source is None:
         raise InputError("This run's data was a Python object. Pass it again, as data=...")
+    return experiment, record, latest
+
+
+def reopen_with_data(path: Path, given: Given, source: str | None = None) -> Reopened:
+    """With the training data, the split and the parts. ``source`` is where the data is now."""
+    bare, (experiment, record, _) = reopen(path, given), with_present_files(path, given, source)
     assembly = assemble(experiment, given, "cpu")
     if any(assembly.digests.get(k) != record["digests"].get(k) for k in ("data", "partition")):
         raise InputError(f"The data is not what the run in {path} trained on: it has changed")
@@ -122,7 +132,8 @@ def reopen(path: Path, given: Given) -> Reopened:
         raise InputError(f"The run in {path} is damaged or incomplete: {error}") from None
     schema = Schema(**details["schema"])
     empty = Split(np.empty((0, *(schema.shape or ()))), np.empty(0, np.int64))
-    clients = Clients(dict.fromkeys(details["clients"], np.empty(0, np.int64)))
+    rows = dict.fromkeys(details["clients"], np.empty(0, np.int64))
+    clients = Clients(rows, roster=tuple(details["roster"]))
     method = given.method or experiment.method.build()
     world = make_world(
         experiment, method, given.model, Dataset(empty, empty, None, schema), clients

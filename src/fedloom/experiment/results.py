@@ -21,6 +21,7 @@ from fedloom.engine.predictors import fingerprint, owners
 from fedloom.engine.rounds import Engine
 from fedloom.engine.topology import SERVER
 from fedloom.experiment.checkpoints import Notebook
+from fedloom.experiment.folder import RECEIPT
 from fedloom.experiment.links import LinkSettings, transfer_seconds
 from fedloom.files import write_atomically, write_json
 from fedloom.keys import seeded
@@ -51,6 +52,12 @@ class Run:
     def details(self) -> dict[str, Any]:
         """The confusion matrix, and figures for each client and node."""
         return dict(json.loads((self.path / "details.json").read_bytes()))
+
+    @property
+    def receipt(self) -> dict[str, Any] | None:
+        """For a run that `forget` wrote, the content of ``receipt.json``."""
+        path = self.path / RECEIPT
+        return dict(json.loads(path.read_bytes())) if path.is_file() else None
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
@@ -106,6 +113,7 @@ def write_results(
     details = {
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,
+        "roster": world.clients.everyone,
         "sizes": [len(rows) for rows in world.clients.train.values()],
         "class_counts": world.clients.class_counts(world.dataset).tolist(),
         "client_accuracy": test.local,

@@ -63,10 +63,12 @@ def execute(
 
 
 def _is_finished(out: Path, experiment: Experiment) -> bool:
-    """If the summary is damaged, or other links are asked for, it is written again."""
+    """A damaged summary is written again, and so is one for other links or another predictor."""
     try:
         saved = tomllib.loads((out / "experiment.toml").read_text(encoding="utf-8"))
-        same = saved.get("links") == experiment.table(defaults=True).get("links")
+        table = experiment.table(defaults=True)
+        same = saved.get("links") == table.get("links")
+        same &= saved["method"] | {"name": ""} == table["method"] | {"name": ""}
         same &= saved["evaluate"]["metric"] == experiment.evaluate.metric
         return bool(same and Run(out).summary["rounds"] == experiment.rounds)
     except (FileNotFoundError, ValueError, KeyError):
@@ -79,7 +81,9 @@ def _claim(folder: RunFolder, assembly: Assembly, restart: bool) -> dict[str, An
     record = None if restart else folder.record()
     if record is None:
         return folder.start({"settings": settings, "digests": assembly.digests})
-    if found := differences(record["settings"], record["digests"], settings, assembly.digests):
+    predictive = [f"method.{key}" for key in assembly.world.method.predictive]
+    old = record["settings"], record["digests"]
+    if found := differences(*old, settings, assembly.digests, predictive):
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(found)}. "
             "Choose another --out, or replace that run with --restart."
@@ -109,7 +113,7 @@ def _prepare(
         save_recipe(folder.path, experiment, world)
     if notebook.scaling is not None:
         return scaled(world, *notebook.scaling)
-    if world.dataset.schema.std is None or "columns" in world.dataset.learnt:
+    if world.computes_scaling:
         world = with_scaling(world, progress, checkpoints.journal("ledger.jsonl").write)
         schema = world.dataset.schema
         notebook.scaling = [list(schema.mean or ()), list(schema.std or ())]
@@ -147,7 +151,7 @@ class _Session:
         write_results(
             out,
             engine,
-            scores or self._scores(),
+            scores or self._scores(last=True),
             self._notebook,
             self._notes,
             self._experiment.links,
@@ -166,7 +170,7 @@ class _Session:
             line["stage"] = engine.world.clock(number)[0].stage  # type: ignore[assignment]
         scores = None
         if number % self._experiment.evaluate.every == 0 or number == self._experiment.rounds:
-            scores = self._scores()
+            scores = self._scores(number == self._experiment.rounds)
             self._notebook.evaluation_bytes += sum(each.traffic for each in scores.values())
             line |= headline(scores) | scores["test"].measures
         line |= {key: value for key, value in logged.items() if key not in line}
@@ -178,9 +182,9 @@ class _Session:
         self._observer.round(line)
         return scores
 
-    def _scores(self) -> dict[str, Scores]:
+    def _scores(self, last: bool) -> dict[str, Scores]:
         kinds: list[Held] = ["test", "validation"] if self._evaluator.has_validation else ["test"]
-        return {held: self._evaluator.score(self._engine.progress, held) for held in kinds}
+        return {held: self._evaluator.score(self._engine.progress, held, last) for held in kinds}
 
     def _count_left_out(self, logged: dict[str, Any], when: str) -> None:
         if names := logged.get("left_out"):

@@ -16,6 +16,7 @@ from fedloom.experiment.links import LinkSettings
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
 from fedloom.partitions.settings import PartitionSettings
+from fedloom.parts.attacks import Attack
 from fedloom.parts.compression import Compression
 from fedloom.parts.failures import Failures
 from fedloom.parts.privacy import Privacy
@@ -23,7 +24,7 @@ from fedloom.parts.robust import Aggregate
 from fedloom.settings import Settings, look_up, parse
 from fedloom.training.requests import TrainSettings
 
-PARTS = "aggregate", "compression", "privacy", "failure_rate"
+PARTS = "aggregate", "attack", "compression", "privacy", "failure_rate"
 """The keys that switch parts on."""
 
 
@@ -67,6 +68,7 @@ class Experiment(Settings):
     aggregate: Aggregate = Field(default_factory=Aggregate)
     compression: Compression = Field(default_factory=Compression)
     privacy: Privacy | None = None
+    attack: Attack | None = None
     links: LinkSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""
@@ -80,7 +82,9 @@ class Experiment(Settings):
         rule = None if self.aggregate.kind == "mean" else self.aggregate
         compression = None if self.compression.kind == "none" else self.compression
         return tuple(
-            part for part in (failures, self.privacy, compression, rule) if part is not None
+            part
+            for part in (failures, self.attack, self.privacy, compression, rule)
+            if part is not None
         )
 
     def table(self, *, defaults: bool) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from fedloom.methods.decentralised import DFedPGP, DisPFL
 from fedloom.methods.drdfl import DRDFL
 from fedloom.methods.drift import FedNova, FedProx, Scaffold
 from fedloom.methods.fedavg import FedAvg
+from fedloom.methods.fedfbd import FedFBD, SealedFedFBD
 from fedloom.methods.fedopt import FedAdam, FedAvgM, FedYogi
 from fedloom.methods.fedproto import FedProto
 from fedloom.methods.fedrs import FedRS
@@ -43,5 +44,7 @@ METHODS: dict[str, type[Method]] = {
     "dispfl": DisPFL,
     "dfedpgp": DFedPGP,
     "drdfl": DRDFL,
+    "fedfbd": FedFBD,
+    "fedfbd-sealed": SealedFedFBD,
     "fedproto": FedProto,
 }

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedloom.data.dataset import Array, Dataset, Rows
-from fedloom.data.labels import fold
+from fedloom.data.labels import fold, natural_order
 from fedloom.data.stratify import held_out
 from fedloom.errors import InputError
 from fedloom.keys import Key
@@ -36,6 +36,10 @@ class Clients:
     def names(self) -> tuple[str, ...]:
         return tuple(self.train)
 
+    @property
+    def everyone(self) -> tuple[str, ...]:
+        return self.roster or self.names
+
     def class_counts(self, dataset: Dataset) -> Rows:
         """Training samples, with a row for each client and a column for each class."""
         labels = dataset.train.labels
@@ -58,8 +62,13 @@ def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Cli
         hands = _dealt(kind, strata, together, settings, key)
     else:
         hands = kind.read(dataset, settings)
+    if settings.kind.strip().lower() in ("group", "file"):
+        there = set(map(fold, hands))
+        deleted = [str(name) for name in settings.withdrawn if fold(str(name)) not in there]
+        hands = {name: hands.get(name, strata[:0]) for name in natural_order([*hands, *deleted])}
     roster = tuple(hands)
-    for name in find_clients("partition.exclude", settings.exclude, hands):
+    gone = find_clients("partition.withdrawn", settings.withdrawn, roster)
+    for name in find_clients("partition.exclude", settings.exclude, roster) + gone:
         hands.pop(name, None)
     train = {name: np.sort(rows) for name, rows in hands.items() if len(rows)}
     if not train:

@@ -32,6 +32,8 @@ class PartitionSettings(Settings):
     """Fixes the split. By default each seed of the experiment draws its own."""
     exclude: tuple[str | int, ...] = ()
     """Clients to leave out. The others keep their names and their data."""
+    withdrawn: tuple[str | int, ...] = ()
+    """Like exclude, but their rows are dropped from every split, and need no longer be there."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

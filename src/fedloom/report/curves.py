@@ -40,7 +40,7 @@ class Curve:
 
 
 def learning_curves(name: str, curves: Sequence[Curve], label: str) -> Plot:
-    ends = [numbers(run.summary.get(each.key) for run in each.runs) for each in curves]
+    ends = [numbers(run.figure(each.key) for run in each.runs) for each in curves]
     totals = [_total(each.runs) for each in curves]
     figure = Figure(figsize=(WIDTH, 3 if len(curves) <= len(COLOURS) else 3.8))
     by_round, *by_bytes = figure.subplots(1, 1 + any(totals), sharey=True, squeeze=False)[0]

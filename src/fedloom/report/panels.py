@@ -25,7 +25,8 @@ def panels(entry: Entry) -> list[tuple[str, Sequence[Block]]]:
         title = f"{entry.name}: " * bool(entry.name) + panel["title"]
         seed = f"Seed {first.settings['seed']}." * (len(entry.runs) > 1)
         blocks: list[Block] = [f"{panel['text']} {seed}".strip()] if panel.get("text") else []
-        curves = [Curve(key, i, key, entry.runs) for i, key in enumerate(panel.get("curves") or ())]
+        keys = enumerate(panel.get("curves") or ())
+        curves = [Curve(key.replace("_", " "), i, key, entry.runs) for i, key in keys]
         if curves := [curve for curve in curves if len(curve.points()[0])]:
             caption = f"{title}, by round." + " Bands span the seeds." * bool(seed)
             blocks.append(Plot(f"{name}-curves", logged_curves(curves), caption))

@@ -41,6 +41,9 @@ class Record(Run):
         with ledger.open("rb") as lines:
             return any(json.loads(line)["round"] for line in lines)
 
+    def figure(self, key: str) -> Any:
+        return self.summary.get(key, self.summary["measures"].get(key))
+
     def named(self, table: str, key: str = "name") -> str:
         return Path(self.settings[table].get(key) or f"given {table}").name
 

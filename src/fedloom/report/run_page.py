@@ -34,7 +34,7 @@ def run_page(run: Record) -> Page:
         f"{run.setting}, seed {run.settings['seed']}",
         [
             ("", [_verdict(run), Table(list(figures), [list(figures.values())], words=())]),
-            ("Learning", [_learning(run)]),
+            ("Learning", [_learning(run)] if run.metrics else []),
             ("Classes", class_results(run)),
             ("Clients", client_spread(run)),
             ("Confusion", [] if run.multi_label else [confusion([alone])]),
@@ -60,6 +60,8 @@ def _verdict(run: Record) -> Verdict:
             + f" at δ = {privacy['delta']:g}, with noise {privacy['noise']:.3g}, clipping at "
             f"{privacy['clip']:g} and a sampling rate of {privacy['sampling_rate']:.3g}."
         )
+    if receipt := run.receipt:
+        sentences += receipt["statement"]
     if summary["left_out"]:
         sentences.append(f"Clients' results left out for NaN or infinity: {summary['left_out']:,}.")
     sentences.append("This is one seed. To tell a difference from noise, use fedloom compare.")
@@ -69,6 +71,7 @@ def _verdict(run: Record) -> Verdict:
 def _learning(run: Record) -> Block:
     shown = enumerate(dict.fromkeys((ACCURACY, LOCAL, WORST, _metric(run))))
     curves = [Curve(metric.title, index, metric.key, [run]) for index, metric in shown]
+    curves.append(Curve("Backdoor success", len(curves), "backdoor_success", [run]))
     return learning_curves("accuracy", [c for c in curves if len(c.points()[0])], "Test result, %")
 
 

@@ -33,11 +33,16 @@ def printable(text: str) -> str:
 
 def outcome(summary: dict[str, Any]) -> str:
     worst = summary["per_class_accuracy"].index(summary["worst_class_accuracy"])
+    attack = ""
+    if attacked := summary.get("attack"):
+        attack = f" Attack: {attacked['kind']} by {', '.join(attacked['clients']) or 'nobody'}."
+    if (success := summary["measures"].get("backdoor_success")) is not None:
+        attack += f" The backdoor works on {percent(success)} of the other classes' samples."
     return (
         f"After {summary['rounds']} rounds: accuracy {percent(summary['accuracy'])}, "
         f"local accuracy {percent(summary['local_accuracy'])}, "
         f"worst class {percent(summary['worst_class_accuracy'])} ({summary['classes'][worst]}), "
-        f"{size(summary['bytes']['total'])} sent."
+        f"{size(summary['bytes']['total'])} sent.{attack}"
     )
 
 

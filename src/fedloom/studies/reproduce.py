@@ -6,6 +6,7 @@ from typing import Any
 
 from fedloom.errors import InputError
 from fedloom.experiment.file import read_experiment
+from fedloom.experiment.results import Run
 from fedloom.files import write_json
 from fedloom.settings import look_up
 from fedloom.studies.compare import Comparison, compare
@@ -47,6 +48,12 @@ def reproduce(
         done = compare(
             experiment, folder, part.methods, study.seeds if seeds is None else seeds, {}, runner
         )
+        for method, figures in done.summary["methods"].items() if part.follow_up else ():
+            runs = (run and Run(folder / run) for run in figures["runs"])
+            found = [
+                part.follow_up(method, r, runner) if r and part.follow_up else {} for r in runs
+            ]
+            figures |= {key: [each.get(key) for each in found] for own in found for key in own}
         claims = [claim.judge(done.summary["methods"]) for claim in part.claims]
         changed = [f"{key}={value}" for key, value in overrides.items()]
         changed += [f"{seeds} seeds"] * (seeds not in (None, study.seeds))

@@ -1,18 +1,26 @@
 """A study: experiment files, and the claims that their comparisons settle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedloom.experiment.results import Run
 from fedloom.studies.intervals import in_points, paired_difference
+from fedloom.studies.runs import Runner
 from fedloom.studies.summary import in_words
+
+_OPPOSITE = {"holds": "does not hold", "does not hold": "holds", "inconclusive": "inconclusive"}
 
 
 def _verdict(interval: Mapping[str, Any], margin: float) -> str:
     if interval["low"] is None or interval["low"] <= margin < interval["high"]:
         return "inconclusive"
     return "holds" if interval["low"] > margin else "does not hold"
+
+
+def _by_seed(figures: Mapping[str, Any], metric: str) -> list[float | None]:
+    return list(figures.get(metric, [None] * len(figures["accuracy"])))
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,14 @@ class Claim:
     against: str
     metric: str = "accuracy"
     margin: float = 0.0
+    their_metric: str | None = None
+    """If ``against`` is measured by another."""
 
     def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
-        unknown = [None] * len(methods[self.method]["accuracy"])
-        ours, theirs = (methods[n].get(self.metric, unknown) for n in (self.method, self.against))
-        difference = paired_difference(ours, theirs)
+        difference = paired_difference(
+            _by_seed(methods[self.method], self.metric),
+            _by_seed(methods[self.against], self.their_metric or self.metric),
+        )
         return vars(self) | {
             "measure": in_words(self.metric),
             "ours": in_points(difference),
@@ -48,15 +59,44 @@ class Level:
     method: str
     floor: float
     metric: str = "accuracy"
+    below: bool = False
+    """Whether the claim is the opposite."""
 
     def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
-        ours = methods[self.method][self.metric]
+        ours = _by_seed(methods[self.method], self.metric)
         level = paired_difference(ours, [0.0] * len(ours))
+        verdict = _verdict(level, self.floor)
         return vars(self) | {
             "measure": in_words(self.metric),
             "ours": in_points(level).replace("+", "").replace(" points", "%"),
             "difference": level,
-            "verdict": _verdict(level, self.floor),
+            "verdict": _OPPOSITE[verdict] if self.below else verdict,
+        }
+
+
+@dataclass(frozen=True)
+class Drift:
+    """That with every seed, each of ``metrics`` is within ``bound`` of that of ``against``."""
+
+    text: str
+    published: str
+    method: str
+    against: str
+    metrics: tuple[str, ...]
+    bound: float
+
+    def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
+        ours, theirs = (
+            [value for key in self.metrics for value in _by_seed(methods[name], key)]
+            for name in (self.method, self.against)
+        )
+        pairs = list(zip(ours, theirs, strict=True))
+        gaps = [abs(a - b) for a, b in pairs if a is not None and b is not None]
+        held = "holds" if len(gaps) == len(pairs) else "inconclusive"
+        return vars(self) | {
+            "measure": "largest change",
+            "ours": f"{max(gaps):.4f}" if gaps else "no result",
+            "verdict": "does not hold" if max(gaps, default=0) > self.bound else held,
         }
 
 
@@ -89,14 +129,19 @@ class Saving:
         }
 
 
+AnyClaim = Claim | Level | Drift | Saving
+
+
 @dataclass(frozen=True)
 class StudyPart:
     """A comparison, and its claims."""
 
     file: Path
     methods: tuple[str, ...]
-    claims: tuple[Claim | Level | Saving, ...]
+    claims: tuple[AnyClaim, ...]
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    follow_up: Callable[[str, Run, Runner], Mapping[str, float]] | None = None
+    """Further figures for the claims, from a method's name and one of its finished runs."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,13 @@
 
 from fedloom.studies.papers.baselines import BASELINES
 from fedloom.studies.papers.drdfl import DRDFL
+from fedloom.studies.papers.fedfbd import FEDFBD
 from fedloom.studies.papers.hfedsn import HFEDSN
 from fedloom.studies.study import Study
 
-STUDIES: dict[str, Study] = {"baselines": BASELINES, "hfedsn": HFEDSN, "drdfl": DRDFL}
+STUDIES: dict[str, Study] = {
+    "baselines": BASELINES,
+    "hfedsn": HFEDSN,
+    "drdfl": DRDFL,
+    "fedfbd": FEDFBD,
+}

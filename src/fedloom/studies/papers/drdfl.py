@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedloom.studies.study import Claim, Saving, Study, StudyPart
+from fedloom.studies.study import AnyClaim, Claim, Saving, Study, StudyPart
 
 _FILE = Path(__file__).with_suffix(".toml")
 _RIVALS = "gossip", "dispfl", "dfedpgp"
@@ -13,7 +13,7 @@ _CIFAR = {"data": {"source": "cifar10", "train_limit": 4000, "test_limit": 1000}
 _LESS = {"data.train_limit": 4000, "data.test_limit": 1000, "rounds": 15}
 _SHARDS = {"partition.kind": "shards", "partition.shards_per_client": 4}
 
-_CLAIMS: tuple[Claim | Saving, ...] = (
+_CLAIMS: tuple[AnyClaim, ...] = (
     Claim(
         "drdfl's Local-T is within 2 points of local's", "above", "drdfl", "local", _LOCAL, -0.02
     ),

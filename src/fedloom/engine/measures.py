@@ -1,0 +1,57 @@
+"""Test figures that only some runs have: a method's other models, and a part's own samples."""
+
+import math
+
+import torch
+
+from fedloom.data.samples import Samples
+from fedloom.engine.predictors import Owner, for_each, logits_of
+from fedloom.engine.runtime import Runtime
+from fedloom.engine.world import World
+
+_MOST_PROBED = 2000
+
+
+def measures(world: World, runtime: Runtime, models: list[Owner], last: bool) -> dict[str, float]:
+    found: dict[str, float] = {}
+    if not world.method.personal:
+        names = world.method.alternatives(models[0].node(world), last)
+        for own in for_each(world, runtime, _alternative, [(models[0], n, last) for n in names]):
+            found |= own
+    if probes := _probes(world):
+        each = list(for_each(world, runtime, _probed, models))
+        found |= {name: math.fsum(own[name] for own in each) / len(each) for name in probes}
+    return found
+
+
+def _test(world: World) -> Samples:
+    return Samples.of(world.dataset.test, world.dataset.schema)
+
+
+def _alternative(world: World, item: tuple[Owner, str, bool]) -> dict[str, float]:
+    server, name, last = item
+    alternative = world.method.alternatives(server.node(world), last)[name]
+    task, test, classes = world.dataset.task, _test(world), torch.tensor(alternative.classes)
+    if len(classes) and not len(test := test[torch.isin(test.y, classes)]):
+        return {}
+    logits = logits_of(alternative.build().eval(), test, world).nan_to_num()
+    if len(classes):
+        right = classes[logits[:, classes].argmax(1)] == test.y
+        return {f"{name}_accuracy": int(right.sum()) / len(right)}
+    metrics = task.metrics(task.tally(logits, test.y))
+    return {f"{name}_{k}": metrics[k] for k in ("accuracy", "auc") if metrics[k] is not None}
+
+
+def _probes(world: World) -> dict[str, Samples]:
+    if not world.parts:
+        return {}
+    test = _test(world).shuffled(world.key("probes"))[:_MOST_PROBED]
+    return {n: samples for part in world.parts for n, samples in part.probes(world, test).items()}
+
+
+def _probed(world: World, owner: Owner) -> dict[str, float]:
+    module, decode = owner.predictor(world), world.dataset.task.decode
+    return {
+        name: int((decode(logits_of(module, samples, world)) == samples.y).sum()) / len(samples)
+        for name, samples in _probes(world).items()
+    }

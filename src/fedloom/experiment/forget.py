@@ -1,0 +1,183 @@
+"""A new run folder without one client. The source is only read."""
+
+import json
+import shutil
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedloom import usercode
+from fedloom.engine.method import Forgotten
+from fedloom.engine.node import Node
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.topology import SERVER
+from fedloom.errors import InputError
+from fedloom.experiment.assemble import Assembly, Given, assemble
+from fedloom.experiment.checkpoints import Checkpoints
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.folder import RECEIPT, RunFolder
+from fedloom.experiment.observer import Observer
+from fedloom.experiment.reopen import Reopened, reopen, save_recipe, with_present_files
+from fedloom.experiment.results import Run
+from fedloom.experiment.runner import execute
+from fedloom.files import write_json
+from fedloom.partitions.clients import find_clients
+
+FORMAT = 1
+_MODES = {
+    "exact": "Client {} is forgotten exactly: nothing that its data reached is kept.",
+    "replace": "Client {} is forgotten approximately.",
+    "retrain": "Client {} is forgotten exactly: the run was trained again without it.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Path
+    client: str | int
+    mode: str
+    given: Given
+    data: str | None
+    """Where the data is now, if it has moved."""
+
+
+def forget(
+    request: Request, out: Path, observer: Observer, workers: int | None, device: str
+) -> Run:
+    mode, source = request.mode.strip().lower(), Run(request.source)
+    if mode not in _MODES:
+        raise InputError(f"--mode: choose exact, replace or retrain, not '{request.mode}'")
+    if out.resolve().is_relative_to(source.path.resolve()):
+        raise InputError("--out: choose a folder outside the source run, which is never changed")
+    old = reopen(source.path, request.given)
+    [client] = find_clients("--client", [request.client], old.world.clients.names)
+    forgotten, seconds = (None, 0.0) if mode == "retrain" else _by_the_method(old, client, mode)
+    assembly, record = _without(request, client, old, forgotten is not None, device)
+    record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
+    folder = RunFolder(out)
+    with folder.locked():
+        if (there := folder.record()) and there.get("forgot") != record["forgot"]:
+            raise InputError(f"{out} holds another run. Choose a new or empty folder for --out.")
+        assembly = _moved_into(out, assembly)
+        if not there:
+            folder.start(record | {"settings": _at_first_launch(assembly, record)})
+        if (source.path / "code").is_dir():
+            shutil.copytree(source.path / "code", out / "code", dirs_exist_ok=True)
+        if forgotten is not None and not (out / "experiment.toml").exists():
+            start = time.perf_counter()
+            _seed(folder, assembly, forgotten, old.progress.rounds)
+            seconds += time.perf_counter() - start
+    run = execute(assembly, out, observer, workers)
+    if not (out / RECEIPT).exists():
+        receipt = _receipt(source, run, client, mode, forgotten, assembly)
+        write_json(out / RECEIPT, receipt | {"seconds": seconds or run.summary["seconds"]})
+    return run
+
+
+def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, float]:
+    world, progress = old.world, old.progress
+    method, clock = world.method, world.clock(progress.rounds)[0]
+    if not method.forgets():
+        raise InputError(
+            f"--mode: {Path(old.experiment.method.name).name} mixes every client into its model, "
+            f"so '{mode}' cannot take one out. Use --mode retrain."
+        )
+    server = Node(world, SERVER, clock, progress.states.get(SERVER))
+    try:
+        _ = server.state
+    except OSError as error:
+        raise InputError(f"The run's checkpoint cannot be read: {error}") from None
+    start = time.perf_counter()
+    return method.forget(server, client, mode == "exact"), time.perf_counter() - start
+
+
+def _without(
+    request: Request, client: str, old: Reopened, goes_on: bool, device: str
+) -> tuple[Assembly, dict[str, Any]]:
+    experiment, record, latest = with_present_files(request.source, request.given, request.data)
+    changes: dict[str, Any] = {
+        "partition.withdrawn": [*experiment.partition.withdrawn, client],
+        "rounds": old.progress.rounds,
+        "evaluate": latest.evaluate.model_dump(),
+        "links": latest.links and latest.links.model_dump(),
+    }
+    schema, computed = old.world.dataset.schema, Run(request.source).summary["scaling"] != "fixed"
+    if goes_on and computed:
+        changes["data.schema"] = schema.model_dump(exclude_none=True)
+    assembly = assemble(read_experiment(experiment, changes), request.given, device)
+    world, digests = assembly.world, assembly.digests
+    if goes_on and world.dataset.schema != schema:
+        raise InputError("The data's classes or shape are not those that the run was trained on")
+    if (world.model.shape, world.model.outputs) == (old.world.model.shape, old.world.model.outputs):
+        world = replace(world, model=old.world.model)
+        digests |= {key: value for key, value in record["digests"].items() if key == "start"}
+        experiment = read_experiment(assembly.experiment, {"model.weights": latest.model.weights})
+    elif latest.model.weights:
+        raise InputError("Without this client the inputs differ, and model.weights do not fit")
+    else:
+        experiment = assembly.experiment
+    return Assembly(experiment, world, digests), {
+        "settings": record["settings"],
+        "digests": digests,
+    }
+
+
+def _at_first_launch(assembly: Assembly, record: dict[str, Any]) -> dict[str, Any]:
+    """Stages and schedules keep the lengths that they had in the source run."""
+    return assembly.experiment.table(defaults=True) | {"rounds": record["settings"]["rounds"]}
+
+
+def _moved_into(out: Path, assembly: Assembly) -> Assembly:
+    """The new folder names its own copies of the user's code, so the source can be deleted."""
+    experiment = assembly.experiment
+    names = {"model": experiment.model.name, "method": experiment.method.name}
+    moved = {
+        f"{section}.name": str(out / "code" / section / Path(name).name)
+        for section, name in names.items()
+        if usercode.names_a_file(name)
+    }
+    return replace(assembly, experiment=read_experiment(experiment, moved))
+
+
+def _seed(folder: RunFolder, assembly: Assembly, forgotten: Forgotten, rounds: int) -> None:
+    """A checkpoint with the server's state alone: no mail, no metrics and no ledger."""
+    save_recipe(folder.path, assembly.experiment, assembly.world)
+    folder.remove("checkpoint")
+    with closing(Checkpoints(folder, rounds, assembly.world.pace, Observer())) as checkpoints:
+        checkpoints.progress.rounds = rounds
+        checkpoints.progress.states[SERVER] = Parcel({"parts": {}, "method": forgotten.state})
+        checkpoints.save()
+
+
+def _receipt(
+    source: Run, run: Run, client: str, mode: str, forgotten: Forgotten | None, assembly: Assembly
+) -> dict[str, Any]:
+    before, after = source.summary, run.summary
+    text = [_MODES[mode].format(client), *([forgotten.text] if forgotten else [])]
+    text.append(f"Accuracy was {before['accuracy']:.1%}, and is {after['accuracy']:.1%}.")
+    earlier = []
+    if (source.path / RECEIPT).is_file():
+        old = json.loads((source.path / RECEIPT).read_bytes())
+        earlier = [*old["earlier"], {"client": old["client"], "mode": old["mode"]}]
+    if assembly.experiment.data.declared.std:
+        text.append(
+            "The schema is kept. If its scaling was computed from this client's data, as "
+            "`fedloom init` does, that trace remains."
+        )
+    text.append(
+        "The source run, and any model exported from it, still hold the client's influence. "
+        "Delete them."
+    )
+    return {
+        "fedloom_receipt_format": FORMAT,
+        "client": client,
+        "mode": mode,
+        "statement": text,
+        "source": {key: before[key] for key in ("fingerprint", "accuracy")},
+        "result": {key: after[key] for key in ("fingerprint", "accuracy")},
+        "clients": list(assembly.world.clients.names),
+        "earlier": earlier,
+        **(forgotten.evidence if forgotten else {}),
+    }

@@ -1,0 +1,238 @@
+"""The round, the loss, and the four ways to predict."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from fedloom.data.tasks import Task
+from fedloom.engine.contract import (
+    Batch,
+    BoundModel,
+    Collect,
+    Fit,
+    Method,
+    Net,
+    Node,
+    Panel,
+    Phase,
+    State,
+    Step,
+    Weights,
+)
+from fedloom.engine.method import Alternative, Forgotten
+from fedloom.errors import InputError
+from fedloom.methods.fedfbd import forgetting
+from fedloom.methods.fedfbd.panels import warehouse_panels
+from fedloom.methods.fedfbd.plan import Place, make_plan, ownership_groups, requests
+from fedloom.methods.fedfbd.warehouse import (
+    Version,
+    blocks_of,
+    mean_of,
+    reached,
+    template,
+    written,
+)
+from fedloom.models.ensemble import Ensemble
+from fedloom.partitions.clients import find_clients
+
+Prediction = Literal["probabilities", "colour", "weights", "hybrids"]
+Count = Annotated[int, Field(gt=0, le=100)]
+
+
+class FedFBD(Method):
+    """Clients take turns to write whole copies of the model, the colours, which then vote."""
+
+    defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 5e-4, "train.batch_size": 128}
+    predictive = ("prediction", "colour", "hybrids", "without")
+
+    plan: Literal["paper", "sealed"] = "paper"
+    """In a sealed plan, groups of clients share no colours."""
+    groups: PositiveInt | tuple[tuple[str | int, ...], ...] = 2
+    """sealed: the number of groups, in client order, or lists of their clients."""
+    colours: Count = 10
+    """A group has a colour for each client, up to this many. Further clients take turns."""
+    consistency: NonNegativeFloat = 0.1
+    """The weight of the squared distance to the logits of the client's other colours."""
+    prediction: Prediction = "probabilities"
+    """The mean of the colours' probabilities; one colour; their mean weights; a vote of hybrids."""
+    colour: NonNegativeInt = 0
+    """Which one, for that prediction."""
+    hybrids: Count = 5
+    """How many, for that prediction. Each draws every block from a random colour."""
+    without: tuple[str | int, ...] = ()
+    """Clients whose colours are left out of prediction."""
+
+    shipment = Collect()
+    write = Collect("weights")
+    address = Collect()
+
+    def review(self, net: Net) -> list[str]:
+        plan, sealed = self._plan(net.roster), self.plan == "sealed"
+        if sealed and net.computes_scaling:
+            raise InputError(
+                "method.plan: a sealed plan needs fixed or declared scaling, because a computed "
+                "one carries every client's data into every colour. Declare data.schema.mean and "
+                "std, and a table's columns, from public knowledge."
+            )
+        usable = _colours(plan) - self._left_out(plan, net.roster)
+        if not usable:
+            raise InputError("method.without: these clients own every colour, so none is left")
+        if self.prediction == "colour" and self.colour not in usable:
+            raise InputError(f"method.colour: choose from {', '.join(map(str, sorted(usable)))}")
+        if net.computes_scaling:
+            return [
+                "The computed scaling reaches every colour, so nobody can be forgotten exactly."
+            ]
+        if sealed and len(ownership_groups(net.roster, self.groups)) > 1:
+            return []
+        if (free := self._last_free_round(plan)) is None:
+            return []
+        return [
+            "On this plan, references carry each client's influence to every colour. Forgetting "
+            f"one exactly means going back to round {free} at best. fedfbd-sealed avoids that."
+        ]
+
+    def server_state(self, server: Node) -> State:
+        plan = self._plan(server.roster)
+        colours = [template(server.shared_influence) for _ in _colours(plan)]
+        return {"plan": plan, "colours": colours, "rejected": 0}
+
+    def round(self, net: Net) -> list[Phase]:
+        asked = requests(net.state["plan"], net.round, net.cohort())
+        return [
+            Phase(self.ship, net.server, asked=asked),
+            Phase(self.train, asked),
+            Phase(self.store, net.server, asked=asked),
+        ]
+
+    def ship(self, server: Node, asked: dict[str, int]) -> None:
+        for name, number in asked.items():
+            shipped = self._shipped(server.state["plan"][name], number)
+            latest = (server.state["colours"][each][-1] for each in shipped)
+            weights = [version["weights"] or server.model.initial for version in latest]
+            server.send(self.shipment, name, (number, weights))
+
+    def train(self, client: Node) -> Step:
+        number, (start, *references) = client.receive(self.shipment)
+        given = {"references": references, "task": client.task}
+        trained = yield Fit(start, client.data, loss=self.loss, given=given)
+        client.send(self.write, client.parent, trained.weights)
+        client.send(self.address, client.parent, number)
+
+    def loss(
+        self, model: BoundModel, batch: Batch, references: list[Weights], task: Task
+    ) -> Tensor:
+        logits = model(batch.x)
+        loss = task.losses(logits, batch.y).mean()
+        for weights in references:
+            gap = logits - model.using(weights).eval()(batch.x).detach()
+            loss = loss + self.consistency / len(references) * gap.square().mean()
+        return loss
+
+    def store(self, server: Node, asked: dict[str, int]) -> None:
+        state, model = server.state, server.model
+        colours, shipped = state["colours"], [colour[-1] for colour in state["colours"]]
+        for name, number in asked.items():
+            sources = (shipped[each] for each in self._shipped(state["plan"][name], number))
+            influence = {name}.union(*(version["lineage"] for version in sources))
+            colours[number] = reached(colours[number], influence, server.round)
+        addresses = server.collect(self.address)
+        for name, weights in server.collect(self.write).items():
+            if (
+                name in asked
+                and addresses.get(name) == asked[name]
+                and _like(weights, model.initial)
+            ):
+                stamp = name, server.round, blocks_of(model)
+                colours[asked[name]] = written(colours[asked[name]], Weights(weights), *stamp)
+            else:
+                state["rejected"] += 1
+
+    def predictor(self, node: Node) -> nn.Module:
+        return self._predictor(node, self.prediction, self.colour)
+
+    def alternatives(self, server: Node, last: bool) -> Mapping[str, Alternative]:
+        def alone(version: Version) -> nn.Module:
+            return Ensemble([server.model.build(version["weights"])], server.task)
+
+        latest = (colour[-1] for colour in server.state["colours"])
+        found = {f"colour_{n}": partial(alone, v) for n, v in enumerate(latest) if v["weights"]}
+        ways: tuple[Prediction, ...] = ("probabilities", "weights", "hybrids") if last else ()
+        found |= {way: partial(self._predictor, server, way, 0) for way in ways}
+        return {name: Alternative(build) for name, build in found.items()}
+
+    def forget(self, server: Node, client: str, exact: bool) -> Forgotten:
+        if exact:
+            return forgetting.exactly(server.state, client)
+        return forgetting.by_replacing(server.state, client, server.round, blocks_of(server.model))
+
+    def panels(self, net: Net) -> list[Panel]:
+        return warehouse_panels(net.state)
+
+    def _predictor(self, server: Node, way: Prediction, number: int) -> nn.Module:
+        model, colours = server.model, server.state["colours"]
+        if way == "colour":
+            return model.build(colours[number][-1]["weights"])
+        left_out = self._left_out(server.state["plan"], server.roster)
+        latest = (colour[-1] for n, colour in enumerate(colours) if n not in left_out)
+        if not (trained := [version for version in latest if version["weights"]]):
+            return model.build()
+        if way == "weights":
+            return model.build(mean_of(trained))
+        members = [version["weights"] for version in trained]
+        if way == "hybrids":
+            rng, blocks = server.common_key("hybrids").numpy(), blocks_of(model).values()
+            members = [
+                Weights(
+                    {n: members[c][n] for names, c in zip(blocks, row, strict=True) for n in names}
+                )
+                for row in rng.integers(len(members), size=(self.hybrids, len(blocks)))
+            ]
+        return Ensemble(map(model.build, members), server.task, vote=way == "hybrids")
+
+    def _plan(self, roster: Sequence[str]) -> dict[str, Place]:
+        groups = ownership_groups(roster, self.groups if self.plan == "sealed" else 1)
+        return make_plan(groups, self.colours)
+
+    def _shipped(self, place: Place, number: int) -> list[int]:
+        """The colour to write, and then the references."""
+        return [number, *(each for each in place["colours"] if each != number and self.consistency)]
+
+    def _left_out(self, plan: Mapping[str, Place], roster: Sequence[str]) -> set[int]:
+        names = find_clients("method.without", self.without, roster)
+        return _colours({name: plan[name] for name in names if name in plan})
+
+    def _last_free_round(self, plan: Mapping[str, Place]) -> int | None:
+        """After which some colour is still free of some client. ``None`` if that may last."""
+        lineages: list[set[str]] = [set() for _ in _colours(plan)]
+        turns = max(place["turns"] for place in plan.values())
+        for round in range(1, 3 * len(lineages) * turns + 1) if len(plan) <= 1000 else ():
+            before = list(lineages)
+            for name, number in requests(plan, round, list(plan)).items():
+                sources = (before[each] for each in self._shipped(plan[name], number))
+                lineages[number] = {name}.union(*sources)
+            if all(len(lineage) == len(plan) for lineage in lineages):
+                return round - 1
+        return None
+
+
+class SealedFedFBD(FedFBD):
+    """Fed-FBD in groups that share no colours, and so no influence. This plan is ours."""
+
+    plan: Literal["paper", "sealed"] = "sealed"
+    """In a sealed plan, groups of clients share no colours."""
+
+
+def _colours(plan: Mapping[str, Place]) -> set[int]:
+    return {colour for place in plan.values() for colour in place["colours"]}
+
+
+def _like(weights: Any, template: Weights) -> bool:
+    def outline(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: torch.is_tensor(t) and (t.shape, t.dtype) for n, t in tensors.items()}
+
+    return isinstance(weights, Mapping) and outline(weights) == outline(template)

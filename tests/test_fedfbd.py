@@ -1,0 +1,190 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Notes, engine_of, on_paper, run_small, small, state_of
+from torch import nn
+
+import fedloom
+from fedloom import InputError
+from fedloom.data.tasks import MultiLabel, SingleLabel
+from fedloom.methods.fedfbd import FedFBD
+from fedloom.methods.fedfbd.plan import make_plan, ownership_groups, requests
+from fedloom.methods.fedfbd.warehouse import blocks_of
+from fedloom.models.ensemble import Ensemble
+
+SIX = {"partition.clients": 6, "method.name": "fedfbd", "train.lr": 0.02, "rounds": 5}
+SEALED = SIX | {"method.name": "fedfbd-sealed"}
+ATTACKS = "label-flip", "random-labels", "noise", "sign-flip", "scale", "backdoor"
+
+
+def latest(settings, rounds=5, **given):
+    engine = engine_of(small(settings, **given))
+    for _ in range(rounds):
+        engine.round()
+    return [colour[-1] for colour in state_of(engine)["colours"]]
+
+
+def hashes(version):
+    return [stamp["hash"] for stamp in version["stamps"].values()]
+
+
+def test_six_clients_follow_the_papers_table():
+    names = list("abcdef")
+    plan = make_plan([names], 10)
+    written = [list(requests(plan, round, names).values()) for round in (1, 2, 3, 4)]
+    assert written == [[0, 3, 5, 4, 2, 1], [1, 4, 0, 3, 5, 2], [2, 0, 4, 1, 3, 5], written[0]]
+
+
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 4))
+def test_a_generated_plan_has_one_writer_for_a_colour_and_leaves_nobody_out(count, most, groups):
+    names = [str(number) for number in range(count)]
+    grouped = ownership_groups(names, min(groups, count))
+    plan, wrote = make_plan(grouped, most), set()
+    for round in range(1, 3 * count + 1):
+        asked = requests(plan, round, names)
+        assert len(set(asked.values())) == len(asked)
+        wrote |= set(asked.items())
+    assert wrote == {(name, c) for name in names for c in plan[name]["colours"]}
+    owned = [{c for name in group for c in plan[name]["colours"]} for group in grouped]
+    assert sum(map(len, owned)) == len(set().union(*owned))
+
+
+def test_a_resnet_has_six_blocks_and_other_networks_their_top_level_modules():
+    model = small({"model": {"name": "resnet18", "width": 2}}).world.model
+    blocks = blocks_of(model)
+    assert list(blocks) == ["conv1", "layer1", "layer2", "layer3", "layer4", "fc"]
+    assert "bn1.running_var" in blocks["conv1"]
+    assert sorted(name for names in blocks.values() for name in names) == sorted(model.initial)
+    assert list(blocks_of(small().world.model)) == ["fc1", "head"]
+
+
+def test_two_rounds_on_paper():
+    engine = on_paper(FedFBD(consistency=0.1), [[2.0], [4.0]], {"train.optimizer": "sgd"})
+    engine.round()
+    # Each colour equals its reference, so the consistency term has no gradient.
+    assert [c[-1]["weights"]["w"].item() for c in state_of(engine)["colours"]] == [1, 2]
+    engine.round()
+    # Client 0 has x = 2 and trains w = 2, where the logit is flat. Client 1 has x = 4 and trains
+    # w = 1: its logit is 4.5 and the reference's 2, so the gradient is -3 * (1 + 0.1 * 2.5).
+    found = [c[-1]["weights"]["w"].item() for c in state_of(engine)["colours"]]
+    assert found == pytest.approx([1 + 0.5 * 3.75, 2])
+
+
+class Trespasser(FedFBD):
+    def train(self, client):
+        number, (start, *_) = client.receive(self.shipment)
+        wrong_colour, wrong_shape = client.name == "0", client.name == "1"
+        weights = start.map(lambda t: t[:1] if wrong_shape else t + 1)
+        client.send(self.write, client.parent, weights)
+        client.send(self.address, client.parent, number + wrong_colour)
+
+
+def test_writes_outside_the_plan_are_refused():
+    engine = engine_of(small(SIX, method=Trespasser()))
+    engine.round()
+    state = state_of(engine)
+    assert state["rejected"] == 2
+    writers = [colour[-1]["writers"] for colour in state["colours"]]
+    assert writers == [[], ["5"], ["4"], [], ["3"], ["2"]]
+
+
+def test_lineage_shows_the_leak_and_is_exact(tmp_path):
+    for rounds in (1, 2, 3, 4):
+        clean = latest(SIX, rounds)
+        attacked = latest(SIX | {"attack.kind": "label-flip"}, rounds)
+        moved = [hashes(a) != hashes(b) for a, b in zip(clean, attacked, strict=True)]
+        assert moved == ["0" in version["lineage"] for version in clean]
+    assert all(moved) and [v["writers"].count("0") for v in clean] == [1, 1, 1, 0, 0, 0]
+    notes = Notes()
+    run_small(tmp_path, SIX | {"rounds": 1}, observer=notes)
+    assert "round 3 at best" in notes.text
+
+
+def test_without_references_influence_stays_with_the_writers():
+    versions = latest(SIX | {"method.consistency": 0})
+    assert all(set(version["lineage"]) == set(version["writers"]) for version in versions)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [{"kind": kind} for kind in ATTACKS]
+    + [{"kind": "scale", "strength": strength} for strength in (1e25, 1e300)],
+    ids=str,
+)
+def test_a_sealed_group_is_bit_identical_under_attack(attack):
+    settings = SEALED | {"model.batch_norm": True}
+    clean, attacked = latest(settings), latest(settings | {"attack": attack})
+    same = [hashes(a) == hashes(b) for a, b in zip(clean, attacked, strict=True)]
+    assert same == [False] * 3 + [True] * 3
+
+
+def test_a_sealed_plan_refuses_computed_scaling():
+    data = torch.randn(60, 4).numpy(), (torch.arange(60) % 2).numpy()
+    with pytest.raises(InputError, match="fixed or declared scaling"):
+        small(SEALED, data=data)
+    declared = small(SEALED | {"data.schema": {"mean": [0], "std": [1]}}, data=data)
+    assert not any("scaling" in note for note in declared.world.notes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"method.groups": 7}, "more than the 6 clients"),
+        ({"method.groups": [[0, 1], [2, 3]]}, "exactly one group"),
+        ({"method.without": [0, 3]}, "every colour"),
+        ({"method.without": ["Oslo"]}, "no client 'Oslo'"),
+        ({"method.prediction": "colour", "method.colour": 6}, "choose from 0, 1"),
+    ],
+)
+def test_bad_settings_are_refused(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        small(SEALED | settings)
+
+
+def test_the_prediction_can_change_after_training(tmp_path):
+    first = run_small(tmp_path / "run", SEALED | {"attack.kind": "label-flip"}).summary
+    for way in "weights", "hybrids", "colour":
+        changed = SEALED | {"attack.kind": "label-flip", "method.prediction": way}
+        run = run_small(tmp_path / "run", changed)
+        key = "colour_0" if way == "colour" else way
+        assert run.summary["accuracy"] == first["measures"][f"{key}_accuracy"]
+        assert run.summary["seconds"] == first["seconds"]
+    isolated = SEALED | {"method.without": [0]}
+    attacked = run_small(tmp_path / "run", isolated | {"attack.kind": "label-flip"})
+    assert (
+        attacked.summary["fingerprint"]
+        == run_small(tmp_path / "b", isolated).summary["fingerprint"]
+    )
+    assert len(json.dumps(attacked.details["panels"])) > 500
+
+
+@pytest.mark.parametrize("way", ["probabilities", "hybrids"])
+def test_an_exported_ensemble_predicts_as_the_run_does(tmp_path, way):
+    run = run_small(tmp_path / "run", SIX | {"method.prediction": way})
+    x = small().world.dataset.test.inputs[:20]
+    wanted = fedloom.predict(run, x).probabilities
+    file = fedloom.export(run, tmp_path / "model.safetensors")
+    assert (fedloom.predict(file, x).probabilities == wanted).all()
+    program = torch.export.load(fedloom.export(run, tmp_path / "model.pt2")).module()
+    assert program(torch.tensor(x).float()).detach().numpy() == pytest.approx(wanted, abs=1e-5)
+
+
+class Constant(nn.Module):
+    def __init__(self, *probabilities):
+        super().__init__()
+        self.logits = torch.tensor([probabilities]).log()
+
+    def forward(self, x):
+        return self.logits
+
+
+def test_an_ensemble_averages_or_votes_and_a_broken_member_abstains():
+    members = [Constant(0.4, 0.6), Constant(0.4, 0.6), Constant(1, 1e-9), Constant(-1, 1)]
+    mean = Ensemble(members, SingleLabel(2))(None).softmax(1)
+    assert mean[0].tolist() == pytest.approx([0.6, 0.4])
+    assert Ensemble(members, SingleLabel(2), vote=True)(None).argmax() == 1
+    labels = Ensemble([Constant(1, 3), Constant(3, 3)], MultiLabel(2))(None).sigmoid()
+    assert labels[0].tolist() == pytest.approx([0.625, 0.75])
