@@ -96,7 +96,7 @@ def test_exact_forgetting_says_its_cost_and_the_run_goes_on(tmp_path, cli):
     assert "Lyon" not in (new / "ledger.jsonl").read_text()
     again = fedloom.forget(new, tmp_path / "again", client="Graz", **QUIET)
     assert again.receipt["earlier"] == [{"client": "Lyon", "mode": "exact"}]
-    assert [each["lineage"] for each in again.receipt["colours"]][0] == ["Bergen"]
+    assert again.receipt["colours"][0]["lineage"] == ["Bergen"]
     with pytest.raises(InputError, match="no client 'Lyon'"):
         fedloom.forget(new, tmp_path / "twice", client="Lyon", **QUIET)
 

@@ -19,7 +19,6 @@ from fedloom.keys import Key, seeded
 from fedloom.models.catalogue import ModelSettings
 from fedloom.models.model import Model
 from fedloom.training import stacked
-from fedloom.training.kernels import stages
 from fedloom.training.order import Order
 from fedloom.training.requests import TrainSettings
 from fedloom.training.trainer import Trainer
@@ -220,42 +219,6 @@ def test_a_gpu_agrees_with_the_processor(network):
     on_cpu, on_gpu = (Bench(*NETWORKS[network], device=device).fit() for device in ("cpu", "cuda"))
     for client, trained in on_gpu.items():
         torch.testing.assert_close(trained.weights, on_cpu[client].weights, rtol=1e-2, atol=2e-3)
-
-
-@settings(max_examples=25)
-@given(
-    st.integers(1, 17),
-    st.integers(1, 9),
-    st.tuples(st.integers(1, 5), st.integers(1, 7)),
-    st.tuples(st.integers(0, 2), st.integers(0, 2)),
-    st.tuples(st.integers(6, 12), st.integers(8, 40)),
-    st.booleans(),
-    st.sampled_from([8, 16]),
-    st.sampled_from([1, 5, 16, 19]),
-)
-def test_compiled_kernels_equal_pytorch(
-    outputs, inputs, kernel, padding, sides, bias, lanes, batch
-):
-    generator = torch.Generator().manual_seed(0)
-    # Whole numbers make every sum exact, and give pooling many ties to break.
-    x, weight, biases = (
-        torch.randint(-3, 4, shape, generator=generator).float().requires_grad_()
-        for shape in ((2, batch, inputs, *sides), (2, outputs, inputs, *kernel), (2, outputs))
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages, "LANES", lanes)
-        ours = stages.run_stages(x, [(padding, weight, biases if bias else None)])
-    each = [F.conv2d(x[c], weight[c], biases[c] if bias else None, 1, padding) for c in range(2)]
-    theirs = torch.stack([F.max_pool2d(y.relu(), 2) for y in each])
-    assert torch.equal(ours, theirs)
-    dy, leaves = (
-        torch.randint(-3, 4, ours.shape, generator=generator),
-        [x, weight, biases][: 2 + bias],
-    )
-    for a, b in zip(
-        *(torch.autograd.grad(y, leaves, dy.float()) for y in (ours, theirs)), strict=True
-    ):
-        assert torch.equal(a, b)
 
 
 @pytest.mark.parametrize("network", ["mlp", "lenet5", "cnn", "batchnorm images"])

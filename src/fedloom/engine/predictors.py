@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from fedloom.training.trainer import even_pieces
 
 T = TypeVar("T")
 _CLOCK = Clock("predict", 0, 0)
+_WORTH_LOWERING = 128
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def logits_of(module: nn.Module, samples: Samples, world: World) -> Tensor:
     seed_globals(world.key("predict"))
     module = module.to(world.device)
     batches = samples.batches(FORWARD_BATCH)
-    with torch.no_grad():
+    quick = world.train.trainer == "stacked" and len(samples) >= _WORTH_LOWERING
+    with torch.no_grad(), world.trainer.quickened(module) if quick else nullcontext():
         return torch.cat([module(batch.x.to(world.device)).float().cpu() for batch in batches])
 
 

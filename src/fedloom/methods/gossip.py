@@ -1,11 +1,12 @@
 """Decentralised averaging, with no server."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from fedloom.engine.contract import (
@@ -72,6 +73,8 @@ class GossipPrior(Gossip):
 
     floor: PositiveFloat = 1e-4
     """Added to each share, so that an absent class has a logarithm."""
+    tune_epochs: NonNegativeInt = 3
+    """After the last round, each peer trains a copy for its own data for this long."""
 
     def client_state(self, client: Node) -> State:
         shares = client.data.class_counts() / max(1, len(client.data))
@@ -89,13 +92,21 @@ class GossipPrior(Gossip):
     def loss(self, model: BoundModel, batch: Batch, prior: Tensor) -> Tensor:
         return F.cross_entropy(model(batch.x) + prior, batch.y)
 
+    def finish(self, net: Net) -> list[Phase]:
+        return [Phase(self.tune, net.clients)] if self.tune_epochs else []
+
+    def tune(self, peer: Node) -> Step:
+        fit = replace(self.fit(peer, peer.state["weights"]), train={"epochs": self.tune_epochs})
+        peer.state["tuned"] = (yield fit).weights
+
     def local_predictor(self, node: Node) -> nn.Module:
-        return biased(node.model, self.predictor(node), node.state["prior"])
+        network = node.model.build(node.state.get("tuned", node.state["weights"]))
+        return biased(node.model, network, node.state["prior"])
 
     def panels(self, net: Net) -> list[Panel]:
         text = (
             "Each peer has two predictors. Local accuracy (Local-T), predict and export add the "
-            "log of the peer's own label shares to the logits. Accuracy (Global-T) and the figures "
-            "by class leave that term out."
+            "log of the peer's own label shares to the logits, and at the end use a copy that "
+            "the peer has fine-tuned. Accuracy (Global-T) and the figures by class do neither."
         )
         return [Panel("Two predictors", text)]

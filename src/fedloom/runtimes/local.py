@@ -4,8 +4,10 @@ Forked workers share the data and the user's classes with the caller, and start 
 a private pipe between a process and its own children. States and mail go as the codec's bytes.
 """
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import signal
 import sys
 import threading
@@ -85,9 +87,18 @@ def repeatable(device: torch.device) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 @contextmanager
 def local_runtime(world: World, workers: int) -> Iterator[LocalRuntime]:
     """A GPU is driven by one worker, and so is a system that cannot fork."""
+    keep_freed_memory()
     runtime = LocalRuntime(world)
     try:
         forks = sys.platform != "win32" and not multiprocessing.current_process().daemon

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from fedloom.training.bound import Distribution, Noise
 from fedloom.training.dropout import SHARED_AXES, dropout
+from fedloom.training.kernels.operators import has_samples_last
 from fedloom.training.order import map_tensors, tensors_in, with_tensors
 
 _VECTOR = 16
@@ -125,6 +126,10 @@ def _one(value: int | Sequence[int]) -> tuple[int, ...]:
 def pooling(function: Callable[..., Any], axes: int, stack: Pass, *args: Any, **kwargs: Any) -> Any:
     if not args or args[0].ndim != axes + 3 or kwargs.get("return_indices"):
         return client_by_client(function, stack, *args, **kwargs)
+    if has_samples_last(x := args[0]):
+        # The samples stand in for channels, and every channel for a sample.
+        pooled: Tensor = function(x.transpose(1, 2).flatten(0, 1), *args[1:], **kwargs)
+        return pooled.unflatten(0, (stack.clients, -1)).transpose(1, 2)
     return unmerged(function(merged(args[0]), *args[1:], **kwargs), stack.clients)
 
 

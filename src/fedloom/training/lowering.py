@@ -14,10 +14,11 @@ from fedloom.keys import Key, seeded
 from fedloom.models.model import generator_states, plain_attributes
 from fedloom.training.bound import Noise
 from fedloom.training.dropout import KeyedDropout
-from fedloom.training.kernels.stages import run_stages
+from fedloom.training.kernels.convolution import Ending
+from fedloom.training.kernels.operators import convolve, normalise
 from fedloom.training.layers import FUNCTIONS, Pass, client_by_client, layer_rule
 from fedloom.training.order import map_tensors, tensors_in
-from fedloom.training.rewrites import narrow_stages, pool_before_relu
+from fedloom.training.rewrites import compiled_chains, pool_before_relu
 
 Stacked = Mapping[str, Tensor]
 Operation = Callable[[Pass, Stacked, Any, Any], Any]
@@ -38,6 +39,7 @@ class Program:
         self._names = {id(tensor): name for name, tensor in named}
         self._head = None if head is None else network.get_submodule(head)
         self._features: fx.Node | None = None
+        self._spent: dict[fx.Node, list[fx.Node]] = {}
         self.work = self.activations = 0
         """Multiplications, and values written, for one sample."""
         original = copy.deepcopy(network)
@@ -47,8 +49,11 @@ class Program:
             self._check(original, part, inputs)
             if generator_states() != before:
                 raise CannotLower("the model draws random numbers other than by dropout")
-        for chain in narrow_stages(self._graph, self._root):
-            self._fuse(chain)
+        chains = list(compiled_chains(self._graph, self._root))
+        self.is_compiled = bool(chains)
+        for chain, ending in chains:
+            self._fuse(chain, ending)
+        self._find_last_uses()
 
     def __call__(
         self, stack: Pass, weights: Stacked, inputs: tuple[Tensor, ...], features: bool = False
@@ -66,7 +71,18 @@ class Program:
         for node, operation in self._operations.items():
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = operation(stack, weights, args, kwargs)
+            for spent in self._spent.get(node, ()):
+                del values[spent]
         return values
+
+    def _find_last_uses(self) -> None:
+        """Memory that is freed at once is used again while it is still in the cache."""
+        last = {used: node for node in self._operations for used in node.all_input_nodes}
+        kept = [self._features]
+        fx.node.map_arg(self._output, kept.append)
+        for used, node in last.items():
+            if used not in kept:
+                self._spent.setdefault(node, []).append(used)
 
     def _lower(self, module: nn.Module, inputs: int) -> None:
         tracer = fx.Tracer()
@@ -126,15 +142,20 @@ class Program:
 
         return operation
 
-    def _fuse(self, chain: list[fx.Node]) -> None:
-        layers: list[Any] = [self._root.get_submodule(str(node.target)) for node in chain[::3]]
+    def _fuse(self, chain: list[fx.Node], ending: Ending) -> None:
+        layer = self._root.get_submodule(str(chain[0].target))
+        kernel = convolve if type(layer) is nn.Conv2d else normalise
+        named = (*layer.named_parameters(), *layer.named_buffers())
+        floats = {name: tensor for name, tensor in named if tensor.is_floating_point()}
+        plain = [(self._operations[node], node.args[1:], node.kwargs) for node in chain]
 
-        def operation(stack: Pass, weights: Stacked, args: Any, kwargs: Any) -> Tensor:
-            own = partial(self._stacked, stack=stack, weights=weights)
-            stages = [
-                (layer.padding, *map_tensors(own, (layer.weight, layer.bias))) for layer in layers
-            ]
-            return run_stages(args[0], stages)
+        def operation(stack: Pass, weights: Stacked, args: Any, _: Any) -> Any:
+            own = {name: self._stacked(t, stack, weights) for name, t in floats.items()}
+            if (x := kernel(layer, ending, args[0], own)) is None:
+                x = args[0]
+                for each, options, keywords in plain:
+                    x = each(stack, weights, (x, *options), keywords)
+            return x
 
         for node in chain[:-1]:
             del self._operations[node]

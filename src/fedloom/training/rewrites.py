@@ -1,12 +1,14 @@
 """Changes to a traced graph that leave its function as it was, and make it quicker."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fedloom.training.kernels.stages import suits
+from fedloom.training.kernels.convolution import Ending
+from fedloom.training.kernels.operators import suits
 from fedloom.training.layers import layer_rule
 
 _RELUS = nn.ReLU, F.relu, torch.relu, "relu"
@@ -25,18 +27,20 @@ def pool_before_relu(graph: fx.Graph, root: nn.Module) -> None:
                 pool.append(relu)
 
 
-def narrow_stages(graph: fx.Graph, root: nn.Module) -> list[list[fx.Node]]:
-    """Chains of (narrow convolution, 2 x 2 max-pooling, ReLU) whose inner values stay inside."""
-    chains: list[list[fx.Node]] = []
+def compiled_chains(graph: fx.Graph, root: nn.Module) -> Iterator[tuple[list[fx.Node], Ending]]:
+    """Each layer that has a kernel, with the pooling and ReLU that alone read its output."""
     for node in graph.nodes:
-        if _kind(node, root) is nn.Conv2d and suits(root.get_submodule(node.target)):
-            pool = _only_user(node)
-            relu = pool and _only_user(pool)
-            if pool and relu and _halves(pool, root) and _kind(relu, root) in _RELUS:
-                if not (chains and _only_user(chains[-1][-1]) is node):
-                    chains.append([])
-                chains[-1] += [node, pool, relu]
-    return chains
+        kind = _kind(node, root)
+        if kind in (nn.Conv2d, nn.BatchNorm2d) and suits(root.get_submodule(node.target)):
+            second = _only_user(node)
+            third = second and _only_user(second)
+            pools = kind is nn.Conv2d and second and _halves(second, root)
+            if pools and second and third and _kind(third, root) in _RELUS:
+                yield [node, second, third], "pool"
+            elif second and _kind(second, root) in _RELUS:
+                yield [node, second], "relu"
+            else:
+                yield [node], ""
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:

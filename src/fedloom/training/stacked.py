@@ -1,7 +1,7 @@
 """The fast trainer: many clients take each step together."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedloom.data.samples import Samples
 from fedloom.data.tasks import Task
+from fedloom.keys import Key
 from fedloom.models.model import Model
 from fedloom.training.bound import Call, Noise
 from fedloom.training.layers import Pass
@@ -26,6 +27,8 @@ _CPU_VALUES, _GPU_VALUES = 3_000_000, 500_000_000
 """Weights and activations in one stack. On a CPU, wider stacks fall out of the cache."""
 _READ_AHEAD = 1 << 17
 """Input values that are fetched for a client at a time."""
+_CACHED = 64
+"""Samples whose activations stay in the cache, in evaluation."""
 
 
 class StackedTrainer:
@@ -64,6 +67,18 @@ class StackedTrainer:
                 if not adjacent:
                     stack.put(rows, part)
         return _results(orders, stack, [train.epochs * (n + bool(last)) for n, last in plans])
+
+    def forward(self, part: str, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Any] | None:
+        """A part of the network in evaluation mode, if it has layers that the kernels serve."""
+        call, probe = Call(part, training=False), [self._model.probe(1).to(self._device)]
+        program = self._programs.get((part, False)) or self._program(call, probe)
+        prefix, alone = f"{part}." * bool(part), Pass([Noise(Key(), self._device)])
+        own = {prefix + name: tensor[None] for name, tensor in weights.items()}
+
+        def run(x: Tensor) -> Tensor:
+            return torch.cat([program(alone, own, (rows[None],))[0] for rows in x.split(_CACHED)])
+
+        return run if program.is_compiled else None
 
     def _train(
         self, fit: Fit, part: Stack, noises: list[Noise], batches: Iterator[tuple[Tensor, Tensor]]

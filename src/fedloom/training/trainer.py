@@ -1,15 +1,17 @@
 """Serves requests: stacked where that is possible, and on the reference trainer otherwise."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedloom.data.tasks import Task
-from fedloom.models.model import Model
+from fedloom.models.model import Model, plain_attributes
+from fedloom.training.kernels.operators import suits
 from fedloom.training.lowering import CannotLower
 from fedloom.training.order import Order
 from fedloom.training.reference import ReferenceTrainer
@@ -62,6 +64,36 @@ class Trainer:
                     answers[place] = answer
         return answers
 
+    @contextmanager
+    def quickened(self, predictor: nn.Module) -> Iterator[None]:
+        """For scoring: the copies of the run's network within a predictor use the kernels."""
+        changed: list[nn.Module] = []
+        inner: set[nn.Module] = set()
+        for module in predictor.modules() if self._convolutional else ():
+            part = None if module in inner else self._convolutional.get(_build_of(module))
+            if part is not None and not isinstance(self._stacked, str):
+                inner.update(module.modules())
+                # A part that does not take the samples themselves cannot be lowered on them.
+                with suppress(Exception):
+                    if forward := self._stacked.forward(part, module.state_dict()):
+                        vars(module)["forward"] = forward
+                        changed.append(module)
+        try:
+            yield
+        finally:
+            for module in changed:
+                del vars(module)["forward"]
+
+    @cached_property
+    def _convolutional(self) -> dict[str, str]:
+        """The paths of the network and of its top-level parts that have kernels, by their build."""
+        layers = self._parts[0].layers().items() if self._parts[2].type == "cpu" else ()
+        return {
+            _build_of(layer): path
+            for path, layer in layers
+            if "." not in path and any(map(suits, list(layer.modules())[1:]))
+        }
+
     def _fit(self, orders: list[Order[Fit]]) -> list[Trained]:
         """A failure is not remembered: which trainer serves must not depend on earlier requests."""
         if orders[0].train.trainer == "reference":
@@ -81,6 +113,14 @@ class Trainer:
         trained = [self._reference.fit(order) for order in orders]
         self.used["reference"] = reason
         return trained
+
+
+def _build_of(module: nn.Module) -> str:
+    layers = [
+        (type(each), each.training, len(each._forward_hooks), len(each._forward_pre_hooks))
+        for each in module.modules()
+    ]
+    return f"{module} {layers} {plain_attributes(module)}"
 
 
 def even_pieces(items: list[Any], count: int) -> list[list[Any]]:

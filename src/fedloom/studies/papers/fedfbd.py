@@ -17,7 +17,7 @@ _PLANS = "fedfbd", "fedfbd-sealed"
 _ATTACKS = "label-flip", "random-labels", "noise", "sign-flip", "scale", "backdoor"
 _CLEAN = "colour_3_auc", "colour_4_auc", "colour_5_auc"
 """On both plans, client 0 owns colours 0, 1 and 2."""
-_SMALL: dict[str, Any] = {"model": {"name": "lenet5"}, "rounds": 24, "train.lr": 0.002}
+_RESNET = {"model": {"name": "resnet18", "width": 8}, "rounds": 12, "train.lr": 0.001}
 _SETS = "bloodmnist", "pneumoniamnist", "breastmnist", "retinamnist", "cifar10"
 
 
@@ -37,7 +37,7 @@ def _close(margin: float, published: str) -> tuple[AnyClaim, ...]:
 def _accuracy(source: str, alpha: float | None, samples: int = 3000) -> StudyPart:
     split = {} if alpha is None else {"kind": "dirichlet", "alpha": alpha, "min_samples": 20}
     claims = {None: _close(3.1, "0.3 to 3.1"), 1.0: _close(4.0, "0.8 to 4.0")}
-    settings = _SMALL | {"data.source": source, "data.train_limit": samples, "evaluate.every": 24}
+    settings: dict[str, Any] = {"data.source": source, "data.train_limit": samples}
     settings |= {f"partition.{key}": value for key, value in split.items()}
     return StudyPart(_FILE, ("fedavg", *_PLANS), claims.get(alpha, _close(4.0, "wider")), settings)
 
@@ -55,7 +55,7 @@ def _attacks(plan: str, bound: float, published: str) -> StudyPart:
         )
         for kind in _ATTACKS
     )
-    settings = _SMALL | {"rounds": 12, "variants": variants, "evaluate.every": 1}
+    settings = {"data.train_limit": 3000, "rounds": 12, "variants": variants, "evaluate.every": 1}
     return StudyPart(_FILE, (plan, *variants), claims, settings)
 
 
@@ -76,7 +76,7 @@ def _defences() -> StudyPart:
         for kind in _ATTACKS
         for n in ("mean", "median", "krum")
     ]
-    settings = _SMALL | {"rounds": 12, "variants": variants}
+    settings = {"data.train_limit": 3000, "rounds": 12, "variants": variants}
     return StudyPart(_FILE, ("fedavg", *variants), tuple(claims), settings)
 
 
@@ -142,6 +142,9 @@ FEDFBD = Study(
             (*_close(3.1, "0.3 to 3.1"), *_WAYS, *_KEPT),
             follow_up=_forgetting(audited=False),
         ),
+        "resnet": StudyPart(
+            _FILE, ("fedavg", "fedfbd"), (_close(3.1, "0.3 to 3.1")[0], *_WAYS), _RESNET
+        ),
         "attacks": _attacks("fedfbd", 0.01, "0.01"),
         "attacks-sealed": _attacks("fedfbd-sealed", 0, "ours"),
         "defences": _defences(),
@@ -150,7 +153,7 @@ FEDFBD = Study(
             ("fedavg", *_PLANS),
             (*_MEMBERSHIP, *(_after("exact", name, "retrain", "retraining") for name in _PLANS)),
             # With few samples and many epochs, models remember, and there is something to forget.
-            _SMALL | {"data.train_limit": 1800, "train.epochs": 3, "train.batch_size": 32},
+            {"data.train_limit": 1800, "train.epochs": 3, "train.batch_size": 32},
             _forgetting(audited=True),
         ),
         **{

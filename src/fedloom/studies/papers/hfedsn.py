@@ -17,7 +17,7 @@ def _beats(method: str, other: str, published: str = "not tested") -> Claim:
     return Claim(f"{method} beats {other}", published, method, other, "local_accuracy")
 
 
-def _accuracy(overrides: dict[str, Any]) -> StudyPart:
+def _accuracy(overrides: dict[str, Any], methods: tuple[str, ...] = _METHODS) -> StudyPart:
     similar = [
         Claim(
             f"{name} is within 2 points of {dense}",
@@ -31,7 +31,7 @@ def _accuracy(overrides: dict[str, Any]) -> StudyPart:
         for dense in ("hierfavg", "hier-fedper")
     ]
     shared = [_beats(name, alone) for name in _MASKS for alone in ("masks-alone", "local")]
-    return StudyPart(_FILE, _METHODS, (*similar, *shared), overrides)
+    return StudyPart(_FILE, methods, (*similar, *shared), overrides)
 
 
 _ABLATIONS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,8 @@ HFEDSN = Study(
                 "train.batch_size": 18,
                 "data.test_limit": 500,
                 "evaluate.every": 20,
-            }
+            },
+            _METHODS[:-2],
         ),
         "wisdm": _accuracy(
             {

@@ -3,13 +3,20 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from torch import Tensor
 
 Value = Any
 _FLOAT, _INDEX, _BYTE, _WORD = ir.FloatType(), ir.IntType(64), ir.IntType(8), ir.IntType(32)
+
+
+class Lanes(NamedTuple):
+    """One vector's worth of an axis, of which the last may be short."""
+
+    start: Value
+    mask: Value
 
 
 class Array:
@@ -25,27 +32,60 @@ class Array:
     def __setitem__(self, indices: tuple[Any, ...], value: Value) -> None:
         self._code.emit.store(value, self._address(indices), align=1)
 
+    def at(self, index: Any) -> "Array":
+        start = self._address((index, *[0] * len(self._shape[1:])))
+        return Array(self._code, start, self._item, self._shape[1:])
+
     def _address(self, indices: tuple[Any, ...]) -> Value:
-        emit, offset, constant, stride = self._code.emit, _INDEX(0), 0, 1
-        for index, size in zip(reversed(indices), reversed(self._shape), strict=True):
-            for term in index if isinstance(index, tuple) else (index,):
-                if isinstance(term, int):
-                    constant += term * stride
-                else:
-                    offset = emit.add(offset, emit.mul(term, _INDEX(stride)))
-            stride *= size
+        offset, constant = _offset(self._code, indices, self._shape)
         # The constant goes last, where it becomes the displacement of an instruction.
-        return emit.gep(emit.gep(self._pointer, [offset]), [_INDEX(constant)])
+        return self._code.emit.gep(self._code.emit.gep(self._pointer, [offset]), [_INDEX(constant)])
+
+
+class Rows:
+    """An array of floats with one more axis, whose length is known only when the kernel runs."""
+
+    def __init__(self, code: "Code", pointer: Value, length: Value, shape: tuple[int, ...]) -> None:
+        self._code, self._length, self._shape = code, length, shape
+        self._pointer = code.emit.bitcast(pointer, _FLOAT.as_pointer())
+
+    def load(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
+        """With zeros past the end."""
+        arguments = [self._address(indices, lanes), _WORD(4), lanes.mask, self._code.zero]
+        return self._code.intrinsic("masked.load", self._code.zero.type, arguments, ".p0")
+
+    def store(self, indices: tuple[Any, ...], lanes: Lanes, value: Value) -> None:
+        arguments = [value, self._address(indices, lanes), _WORD(4), lanes.mask]
+        self._code.intrinsic("masked.store", ir.VoidType(), arguments, ".p0")
+
+    def _address(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
+        emit, (offset, constant) = self._code.emit, _offset(self._code, indices, self._shape)
+        row = emit.mul(emit.add(offset, _INDEX(constant)), self._length)
+        return emit.gep(self._pointer, [emit.add(row, lanes.start)])
+
+
+def _offset(code: "Code", indices: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Value, int]:
+    offset, constant, stride = _INDEX(0), 0, 1
+    for index, size in zip(reversed(indices), reversed(shape), strict=True):
+        for term in index if isinstance(index, tuple) else (index,):
+            if isinstance(term, int):
+                constant += term * stride
+            else:
+                offset = code.emit.add(offset, code.times(term, stride))
+        stride *= size
+    return offset, constant
 
 
 class Code:
-    """One function of ``count``, a number, and some arrays."""
+    """One function of some whole numbers, and then some arrays. A first axis may be of any size."""
 
-    def __init__(self, lanes: int, arrays: int) -> None:
+    def __init__(self, lanes: int, numbers: int, arrays: int) -> None:
         self._module, self.lanes = ir.Module(), lanes
-        signature = ir.FunctionType(ir.VoidType(), [_INDEX, *[_BYTE.as_pointer()] * arrays])
+        signature = ir.FunctionType(
+            ir.VoidType(), [_INDEX] * numbers + [_BYTE.as_pointer()] * arrays
+        )
         function = ir.Function(self._module, signature, "kernel")
-        self.count, *self._pointers = function.args
+        self.numbers, self._pointers = function.args[:numbers], function.args[numbers:]
         for pointer in self._pointers:
             pointer.add_attribute("noalias")
         self._arrays = iter(self._pointers)
@@ -55,8 +95,6 @@ class Code:
         self._vector = vector = ir.VectorType(_FLOAT, lanes)
         self._bytes = ir.VectorType(_BYTE, lanes)
         self.zero = vector([0.0] * lanes)
-        fma = ir.FunctionType(vector, [vector] * 3)
-        self._fma = ir.Function(self._module, fma, f"llvm.fma.v{lanes}f32")
 
     def vectors(self, *shape: int) -> Array:
         """The next argument, with a vector of floats at each index."""
@@ -67,6 +105,29 @@ class Code:
 
     def floats(self, *shape: int) -> Array:
         return Array(self, next(self._arrays), _FLOAT, shape)
+
+    def samples(self, length: Value, *shape: int) -> Rows:
+        return Rows(self, next(self._arrays), length, shape)
+
+    def lanes_of(self, block: Value, length: Value) -> Lanes:
+        start = self.times(block, self.lanes)
+        left, words = (
+            self.emit.trunc(self.emit.sub(length, start), _WORD),
+            ir.VectorType(_WORD, self.lanes),
+        )
+        each = self._shuffled(
+            self.emit.insert_element(words(None), left, _WORD(0)), [0] * self.lanes
+        )
+        return Lanes(start, self.emit.icmp_signed("<", words(list(range(self.lanes))), each))
+
+    def times(self, index: Value, factor: int) -> Value:
+        return index if factor == 1 else self.emit.mul(index, _INDEX(factor))
+
+    def intrinsic(self, name: str, result: Any, arguments: list[Value], suffix: str = "") -> Value:
+        name = f"llvm.{name}.v{self.lanes}f32{suffix}"
+        if name not in self._module.globals:
+            ir.Function(self._module, ir.FunctionType(result, [a.type for a in arguments]), name)
+        return self.emit.call(self._module.globals[name], arguments)
 
     def bytes_of(self, number: int) -> Value:
         return self._bytes([number] * self.lanes)
@@ -88,9 +149,14 @@ class Code:
         emit.position_at_end(after)
 
     @contextmanager
-    def if_within(self, index: Value, size: int) -> Iterator[None]:
-        with self.emit.if_then(self.emit.icmp_unsigned("<", index, _INDEX(size))):
-            yield
+    def if_divides(self, index: Value, shift: int, divisor: int, size: int) -> Iterator[Value]:
+        """Gives (index + shift) / divisor, and runs only if that is whole and in range(size)."""
+        emit = self.emit
+        index = emit.add(index, _INDEX(shift))
+        whole = emit.icmp_unsigned("==", emit.urem(index, _INDEX(divisor)), _INDEX(0))
+        quotient = emit.udiv(index, _INDEX(divisor))
+        with emit.if_then(emit.and_(whole, emit.icmp_unsigned("<", quotient, _INDEX(size)))):
+            yield quotient
 
     def register(self, start: Value) -> Value:
         register = self._entry.alloca(self._vector)
@@ -98,7 +164,17 @@ class Code:
         return register
 
     def add_product(self, register: Value, a: Value, b: Value) -> None:
-        self.emit.store(self.emit.call(self._fma, [a, b, self.emit.load(register)]), register)
+        self.emit.store(self.fused(a, b, self.emit.load(register)), register)
+
+    def fused(self, a: Value, b: Value, c: Value) -> Value:
+        """a * b + c."""
+        return self.intrinsic("fma", self._vector, [a, b, c])
+
+    def sum(self, vectors: list[Value]) -> Value:
+        return reduce(self.emit.fadd, vectors)
+
+    def lane_mean(self, sums: Value, count: Value) -> Value:
+        return self.emit.fdiv(self.lane_sum(sums), self.emit.sitofp(count, _FLOAT))
 
     def spread(self, number: Value) -> Value:
         """A float in every lane."""
@@ -132,12 +208,14 @@ class Code:
         engine = binding.create_mcjit_compiler(module, machine)
         engine.finalize_object()
         pointers = [ctypes.c_void_p] * len(self._pointers)
-        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, *pointers)(
+        numbers = len(self.numbers)
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * numbers, *pointers)(
             engine.get_function_address("kernel")
         )
 
-        def call(count: int, *arrays: Tensor, owner: object = engine) -> None:
+        def call(*arguments: Any, owner: object = engine) -> None:
+            arrays = arguments[numbers:]
             assert all(array.is_contiguous() and array.is_cpu for array in arrays)
-            function(count, *(array.data_ptr() for array in arrays))
+            function(*arguments[:numbers], *(array.data_ptr() for array in arrays))
 
         return call

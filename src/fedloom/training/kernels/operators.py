@@ -1,0 +1,158 @@
+"""The compiled kernels as operators on a stack. Each gives ``None`` where it would not pay.
+
+Results have the usual axes, with the samples last in memory. Elementwise operators keep that
+order, so a chain of such layers never transposes.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from fedloom.training.kernels import convolution, normalisation
+from fedloom.training.kernels.convolution import Ending, Shape
+
+LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
+"""Floats in a vector register, or 0 on a processor that the kernels are not written for."""
+
+
+def suits(layer: Any) -> bool:
+    if not LANES or type(layer) not in (nn.Conv2d, nn.BatchNorm2d):
+        return False
+    if type(layer) is nn.BatchNorm2d:
+        return bool(layer.affine and layer.track_running_stats and layer.weight.is_cpu)
+    return bool(
+        layer.weight.is_cpu
+        and (layer.dilation, layer.groups) == ((1, 1), 1)
+        and not isinstance(layer.padding, str)
+        and max(layer.kernel_size) <= 7
+        and max(layer.stride) <= 2
+        and min(layer.in_channels, layer.out_channels) <= 64
+    )
+
+
+def has_samples_last(x: Tensor) -> bool:
+    return x.ndim == 5 and x.shape[1] > 1 and x.stride(1) == 1 and x.movedim(1, -1).is_contiguous()
+
+
+def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:
+    if x.ndim != 5 or not x.shape[1] or not _pays(layer, ending, x):
+        return None
+    weight = own["weight"]
+    bias = own["bias"] if "bias" in own else weight.new_zeros(weight.shape[:2])
+    options = layer.kernel_size, layer.padding, layer.stride
+    shape = Shape(LANES, layer.in_channels, layer.out_channels, x.shape[3:], *options, ending)
+    # The kernels trust their shapes and types.
+    wanted = len(x), shape.outputs, x.shape[2], *shape.kernel
+    fits = weight.shape == wanted and bias.shape == wanted[:2] and x.shape[2] == shape.inputs
+    if not fits or min(shape.result) < 1 or not _plain(x, weight, bias):
+        return None
+    y: Tensor = _Convolution.apply(x, weight, bias, shape)  # type: ignore[no-untyped-call]
+    return y
+
+
+def _pays(layer: Any, ending: Ending, x: Tensor) -> bool:
+    """Above 32 channels the library is quicker, except where pooling shrinks what is written."""
+    fewer, more = sorted((layer.in_channels, layer.out_channels))
+    if fewer < 16:
+        return bool(ending == "pool" or more <= 32)
+    fills_lanes = x.shape[1] > 0.55 * LANES * math.ceil(x.shape[1] / LANES)
+    small = x.shape[3] * x.shape[4] <= 64
+    return fills_lanes and has_samples_last(x) and (more <= 32 or small or ending == "pool")
+
+
+def normalise(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:
+    weight, bias, mean, variance = (own[name] for name in _BATCH_NORM)
+    fits = has_samples_last(x) and all(own[n].shape == (len(x), x.shape[2]) for n in _BATCH_NORM)
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (x, weight, bias))
+    if not fits or not _plain(x, *own.values()) or (needs_gradient and not layer.training):
+        return None
+    if layer.training:
+        count, running = x[0, :, 0].numel(), (mean, variance)
+        mean, variance = x.new_empty(2, *weight.shape).unbind()
+        normalisation.moments_kernel(LANES)(*_extent(x), x.detach().movedim(1, -1), mean, variance)
+        for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
+            old.data.mul_(1 - layer.momentum).add_(new * layer.momentum)
+    arguments = x, weight, bias, mean, 1 / (variance + layer.eps), bool(ending)
+    y: Tensor = _Normalisation.apply(*arguments)  # type: ignore[no-untyped-call]
+    return y
+
+
+_BATCH_NORM = "weight", "bias", "running_mean", "running_var"
+
+
+def _plain(*tensors: Tensor) -> bool:
+    return all(tensor.dtype == torch.float32 for tensor in tensors)
+
+
+def _extent(x: Tensor) -> tuple[int, int, int]:
+    length = x[0, :, 0].numel()
+    return len(x) * x.shape[2], length, math.ceil(length / LANES)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, s: Shape) -> Tensor:
+        clients, samples = x.shape[:2]
+        counts = clients, samples, math.ceil(samples / s.lanes)
+        keep = any(ctx.needs_input_grad)
+        room = clients * counts[2] if keep else 1
+        weight, y = (
+            weight.movedim(2, -1).contiguous(),
+            x.new_empty(clients, s.outputs, *s.result, samples),
+        )
+        planes = x.new_empty(room, *s.input_planes, s.lanes)
+        winner = x.new_empty(
+            room * bool(s.ending), s.outputs, *s.result, s.lanes, dtype=torch.uint8
+        )
+        arrays = x.movedim(1, -1).contiguous(), weight, bias.contiguous(), y, planes, winner
+        convolution.forward_kernel(s)(*counts, keep, *arrays)
+        ctx.shape, ctx.counts = s, counts
+        ctx.save_for_backward(planes, winner, weight)
+        return y.movedim(-1, 1).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+        s, (clients, samples, blocks), weight = ctx.shape, ctx.counts, ctx.saved_tensors[2]
+        to_input = ctx.needs_input_grad[0]
+        unpooled = dy.new_empty(blocks if s.is_small else 1, *s.output_planes, s.lanes)
+        rows = dy.new_empty(s.inputs, s.padded[1] | 1, s.lanes)
+        dx = dy.new_empty(clients * to_input, s.inputs, *s.size, samples)
+        dweight, dbias = torch.zeros_like(weight), dy.new_zeros(clients, s.outputs)
+        arrays = dy.movedim(1, -1).contiguous(), unpooled, rows, dx, dweight, dbias
+        convolution.backward_kernel(s, to_input)(*ctx.counts, *ctx.saved_tensors, *arrays)
+        return dx.movedim(-1, 1) if to_input else None, dweight.movedim(-1, 2), dbias, None
+
+
+class _Normalisation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        precision: Tensor,
+        relu: bool,
+    ) -> Tensor:
+        ctx.extent, ctx.relu, x = _extent(x), relu, x.movedim(1, -1)
+        by_channel = [t.contiguous() for t in (mean, weight * precision.sqrt(), bias, precision)]
+        y = x.new_empty(x.shape)
+        normalisation.forward_kernel(LANES, relu)(*ctx.extent, x, y, *by_channel[:3])
+        ctx.save_for_backward(x, *by_channel)
+        return y.movedim(-1, 1).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, *by_channel = ctx.saved_tensors
+        dx, (level, slope) = x.new_empty(x.shape), x.new_empty(2, *x.shape[:2]).unbind()
+        arrays = x, dy.movedim(1, -1).contiguous(), dx, *by_channel, level, slope
+        normalisation.backward_kernel(LANES, ctx.relu)(*ctx.extent, *arrays)
+        count = ctx.extent[1]
+        dweight = slope * by_channel[3].sqrt() * count
+        return dx.movedim(-1, 1), dweight, level * count, None, None, None
