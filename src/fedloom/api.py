@@ -29,7 +29,7 @@ from fedloom.studies import reproduce as reproducing
 from fedloom.studies.compare import Comparison
 from fedloom.studies.runs import Runner
 
-_DEMO_METHODS = "fedavg", "hfedsn-counts", "drdfl", "gossip-prior", "fedfbd", "local", "central"
+_DEMO_METHODS = "fedavg,pkd,fedfbd,hfedsn-counts,drdfl,gossip-prior,local,central".split(",")  # noqa: SIM905
 
 
 def run(

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -138,3 +138,13 @@ def _multi_label(
     if own and set(own) == set(classes):
         labels = {name: each[:, [own.index(c) for c in classes]] for name, each in labels.items()}
     return labels, classes
+
+
+def find_class(key: str, asked: str | int, classes: Sequence[str]) -> int:
+    """The class that the setting ``key`` means: by its name, or else by its place from 0."""
+    names = [fold(name) for name in classes]
+    if fold(str(asked)) in names:
+        return names.index(fold(str(asked)))
+    if isinstance(asked, int) and 0 <= asked < len(classes):
+        return asked
+    raise InputError(f"{key}: there is no class '{asked}'. {suggest(str(asked), classes)}")

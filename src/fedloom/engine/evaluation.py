@@ -14,7 +14,7 @@ from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics, Tally, mean_of_known
 from fedloom.engine.agreement import disagreement
 from fedloom.engine.codec import encoded_size
-from fedloom.engine.measures import measures
+from fedloom.engine.measures import alternatives, probes
 from fedloom.engine.predictors import Owner, for_each, logits_of, owners
 from fedloom.engine.rounds import Progress
 from fedloom.engine.runtime import Runtime
@@ -25,6 +25,7 @@ from fedloom.training.trainer import even_pieces
 Held = Literal["test", "validation"]
 Metric = Literal["accuracy", "local_accuracy", "worst_class_accuracy", "auc", "average_precision"]
 _SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB = 1024, 64
+_OF_ALTERNATIVES = "accuracy", "worst_class_accuracy", "auc"
 
 
 class EvaluateSettings(Settings):
@@ -48,6 +49,7 @@ class Scores:
     """Bytes: models sent out to be scored, and scores sent back."""
     measures: dict[str, float] = field(default_factory=dict)
     """Figures that only some runs have."""
+    alternatives: dict[str, Metrics] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -86,8 +88,13 @@ class Evaluator:
         if held == "test" and world.method.personal:
             measured, traffic = disagreement(world, models)
             scores.measures, scores.traffic = scores.measures | measured, scores.traffic + traffic
+        elif held == "test":
+            scores.alternatives = alternatives(world, self._runtime, models[0], last)
+            for name, metrics in scores.alternatives.items():
+                keys = (key for key in _OF_ALTERNATIVES if metrics.get(key) is not None)
+                scores.measures |= {f"{name}_{key}": metrics[key] for key in keys}
         if held == "test":
-            scores.measures |= measures(world, self._runtime, models, last)
+            scores.measures |= probes(world, self._runtime, models)
         return scores
 
     @cached_property

@@ -5,6 +5,7 @@ import math
 import torch
 
 from fedloom.data.samples import Samples
+from fedloom.data.tasks import Metrics
 from fedloom.engine.predictors import Owner, for_each, logits_of
 from fedloom.engine.runtime import Runtime
 from fedloom.engine.world import World
@@ -12,23 +13,24 @@ from fedloom.engine.world import World
 _MOST_PROBED = 2000
 
 
-def measures(world: World, runtime: Runtime, models: list[Owner], last: bool) -> dict[str, float]:
-    found: dict[str, float] = {}
-    if not world.method.personal:
-        names = world.method.alternatives(models[0].node(world), last)
-        for own in for_each(world, runtime, _alternative, [(models[0], n, last) for n in names]):
-            found |= own
-    if probes := _probes(world):
-        each = list(for_each(world, runtime, _probed, models))
-        found |= {name: math.fsum(own[name] for own in each) / len(each) for name in probes}
-    return found
+def alternatives(world: World, runtime: Runtime, server: Owner, last: bool) -> dict[str, Metrics]:
+    names = list(world.method.alternatives(server.node(world), last))
+    scored = for_each(world, runtime, _alternative, [(server, name, last) for name in names])
+    return dict(zip(names, scored, strict=True))
+
+
+def probes(world: World, runtime: Runtime, models: list[Owner]) -> dict[str, float]:
+    if not (names := _probes(world)):
+        return {}
+    each = list(for_each(world, runtime, _probed, models))
+    return {name: math.fsum(own[name] for own in each) / len(each) for name in names}
 
 
 def _test(world: World) -> Samples:
     return Samples.of(world.dataset.test, world.dataset.schema)
 
 
-def _alternative(world: World, item: tuple[Owner, str, bool]) -> dict[str, float]:
+def _alternative(world: World, item: tuple[Owner, str, bool]) -> Metrics:
     server, name, last = item
     alternative = world.method.alternatives(server.node(world), last)[name]
     task, test, classes = world.dataset.task, _test(world), torch.tensor(alternative.classes)
@@ -37,9 +39,8 @@ def _alternative(world: World, item: tuple[Owner, str, bool]) -> dict[str, float
     logits = logits_of(alternative.build().eval(), test, world).nan_to_num()
     if len(classes):
         right = classes[logits[:, classes].argmax(1)] == test.y
-        return {f"{name}_accuracy": int(right.sum()) / len(right)}
-    metrics = task.metrics(task.tally(logits, test.y))
-    return {f"{name}_{k}": metrics[k] for k in ("accuracy", "auc") if metrics[k] is not None}
+        return {"accuracy": int(right.sum()) / len(right)}
+    return task.metrics(task.tally(logits, test.y))
 
 
 def _probes(world: World) -> dict[str, Samples]:

@@ -44,7 +44,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class Stage:
-    """Some rounds of one method. Its name and the round within it key the randomness."""
+    """Some rounds of one method. Its name and the round within it key the randomness.
+
+    Stages of one name count their rounds together, and share one learning-rate schedule.
+    """
 
     name: str
     rounds: int
@@ -99,8 +102,8 @@ class Method(Settings):
     tasks: ClassVar[tuple[str, ...]] = ("single-label", "multi-label")
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults for ``[train]`` and ``[compression]``, by dotted key."""
-    predictive: ClassVar[tuple[str, ...]] = ()
-    """The settings that only predictors read. They may change when a run goes on."""
+    afterwards: ClassVar[tuple[str, ...]] = ()
+    """The settings that only finishing steps and predictors read. A run may go on with others."""
 
     def round(self, net: "Net") -> list[Phase]:
         """The phases of one round."""
@@ -165,6 +168,10 @@ class Method(Settings):
 
     def forgets(self) -> bool:
         return type(self).forget is not Method.forget
+
+    def facts(self, net: "Net") -> Mapping[str, Any]:
+        """Further keys for ``summary.json``."""
+        return {}
 
     def panels(self, net: "Net") -> list[Panel]:
         """Further sections for the report, from the server's last state."""

@@ -1,5 +1,7 @@
 """What `Method.round` sees."""
 
+from typing import Any
+
 import numpy as np
 
 from fedloom.engine.method import State
@@ -18,6 +20,10 @@ class Net:
         self.roster = world.clients.everyone
         """All the clients of the partition, also those that are empty, excluded or withdrawn."""
         self.computes_scaling = world.computes_scaling
+        self.has_validation = bool(world.clients.validation)
+        self.classes = world.dataset.classes
+        self.results: dict[str, Any] = {}
+        """For `Method.panels` only: the test metrics of "predictor", and of each alternative."""
         self.stage = clock.stage
         self.round = clock.round
         """Within the stage, from 1."""
@@ -40,10 +46,14 @@ class Net:
         for part in self._world.parts:
             if (cohort := part.cohort(self._world, self._clock)) is not None:
                 return cohort
-        size, present = self._world.cohort_size, self.clients
+        return self.sample(self._world.cohort_size, "cohort")
+
+    def sample(self, size: int | None, purpose: str) -> Names:
+        """At most this many of the clients that are present."""
+        present = self.clients
         if absent := self._world.topology.absent(self._clock.overall):
             present = tuple(name for name in present if name not in absent)
         if size is None or size >= len(present):
             return present
-        drawn = self.rng("cohort").choice(len(present), size, replace=False)
+        drawn = self.rng(purpose).choice(len(present), size, replace=False)
         return tuple(present[i] for i in sorted(drawn))

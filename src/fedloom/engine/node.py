@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor, nn
+
 from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel, Collect, Message, Sum, Total
 from fedloom.engine.codec import Tree, decode
@@ -52,7 +54,7 @@ class Node:
         """In a client's predictor, what `Method.publish` gave."""
         self.shared_influence = world.shared_influence
         """The clients whose data has reached every node, through the scaling of the inputs."""
-        self.roster = world.clients.everyone
+        self.roster, self.classes = world.clients.everyone, world.dataset.classes
         self.trained_from: Mapping[str, Any] | None = None
         """The weights of this step's first `Fit`."""
 
@@ -64,7 +66,7 @@ class Node:
     @property
     def rounds(self) -> int:
         """The length of the stage at the first launch. Added rounds count beyond it."""
-        return next((each.rounds for each in self._world.stages if each.name == self.stage), 1)
+        return self._world.rounds_of(self.stage)
 
     @property
     def parent(self) -> str:
@@ -146,6 +148,10 @@ class Node:
             total = Total(*self._open(letters[SUMMED]))
         total = total if total and total.weight else None
         return rule.finish(self, total) if rule else total
+
+    def logits(self, module: nn.Module, samples: Samples) -> Tensor:
+        """Like `Forward`, for a predictor that is more than the network."""
+        return self._world.logits(module, samples)
 
     def log(self, name: str, value: float) -> None:
         """Record a value. The round's line of ``metrics.jsonl`` gets its mean over the nodes."""

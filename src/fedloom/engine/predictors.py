@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,12 +17,10 @@ from fedloom.engine.runtime import Runtime, waves
 from fedloom.engine.topology import SERVER
 from fedloom.engine.world import Clock, World
 from fedloom.keys import seed_globals, seeded
-from fedloom.training.reference import FORWARD_BATCH
 from fedloom.training.trainer import even_pieces
 
 T = TypeVar("T")
 _CLOCK = Clock("predict", 0, 0)
-_WORTH_LOWERING = 128
 
 
 @dataclass(frozen=True)
@@ -74,11 +71,7 @@ def for_each(
 def logits_of(module: nn.Module, samples: Samples, world: World) -> Tensor:
     # Whatever the predictor draws is keyed too, by nothing that depends on the worker.
     seed_globals(world.key("predict"))
-    module = module.to(world.device)
-    batches = samples.batches(FORWARD_BATCH)
-    quick = world.train.trainer == "stacked" and len(samples) >= _WORTH_LOWERING
-    with torch.no_grad(), world.trainer.quickened(module) if quick else nullcontext():
-        return torch.cat([module(batch.x.to(world.device)).float().cpu() for batch in batches])
+    return world.logits(module, samples)
 
 
 def fingerprint(world: World, runtime: Runtime, progress: Progress) -> str:

@@ -1,11 +1,13 @@
 """All that is fixed for the length of a run, and the same in every worker."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fedloom.data.dataset import Dataset, Rows
 from fedloom.data.samples import Samples
@@ -17,6 +19,7 @@ from fedloom.errors import InputError
 from fedloom.keys import Key
 from fedloom.models.model import Model
 from fedloom.partitions.clients import Clients
+from fedloom.training.reference import FORWARD_BATCH
 from fedloom.training.requests import TrainSettings
 from fedloom.training.trainer import Trainer
 
@@ -30,6 +33,7 @@ class Clock(NamedTuple):
 
 
 START = Clock("start", 0, 0)
+_WORTH_LOWERING = 128
 
 
 @dataclass(frozen=True)
@@ -92,20 +96,29 @@ class World:
 
     def clock(self, overall: int) -> tuple[Clock, Method]:
         """Where a round falls, and whose round it is."""
-        within = overall
-        for stage in self.stages[:-1]:
-            if within <= stage.rounds:
-                break
-            within -= stage.rounds
-        else:
-            stage = self.stages[-1]
-        return Clock(stage.name, within, overall), stage.method
+        place, within = 0, overall
+        while place < len(self.stages) - 1 and within > self.stages[place].rounds:
+            place, within = place + 1, within - self.stages[place].rounds
+        stage = self.stages[place]
+        earlier = sum(each.rounds for each in self.stages[:place] if each.name == stage.name)
+        return Clock(stage.name, earlier + within, overall), stage.method
+
+    def rounds_of(self, stage: str) -> int:
+        return sum(each.rounds for each in self.stages if each.name == stage) or 1
 
     def train_at(self, clock: Clock) -> TrainSettings:
         """With the round's learning rate. Finishing steps are not scheduled."""
         if clock.stage == "finish":
             return self.train
-        return self.train.in_round(clock.overall, sum(stage.rounds for stage in self.stages))
+        return self.train.in_round(clock.round, self.rounds_of(clock.stage))
+
+    def logits(self, module: nn.Module, samples: Samples) -> Tensor:
+        """Of a predictor, in evaluation mode."""
+        module = module.to(self.device)
+        quick = self.train.trainer == "stacked" and len(samples) >= _WORTH_LOWERING
+        batches = samples.batches(FORWARD_BATCH) if samples else [samples]
+        with torch.no_grad(), self.trainer.quickened(module) if quick else nullcontext():
+            return torch.cat([module(batch.x.to(self.device)).float().cpu() for batch in batches])
 
     def transforms(self, channel: Channel, role: Role) -> list[Transform]:
         every = (part for part in self.parts if isinstance(part, Transform))

@@ -13,7 +13,7 @@ from fedloom.data.dataset import Dataset
 from fedloom.data.sources import load_data
 from fedloom.engine.codec import encode
 from fedloom.engine.graphs import names_a_graph_file, read_links
-from fedloom.engine.method import Method, Stage
+from fedloom.engine.method import Method, Stage, family
 from fedloom.engine.net import Net
 from fedloom.engine.topology import make_topology
 from fedloom.engine.world import START, World
@@ -22,6 +22,7 @@ from fedloom.experiment.file import read_experiment
 from fedloom.experiment.settings import Experiment, flattened
 from fedloom.keys import Key, seeded
 from fedloom.methods import METHODS
+from fedloom.methods.class_bias import with_class_bias
 from fedloom.models.model import Model, plain_attributes
 from fedloom.models.pretrained import starting_weights
 from fedloom.partitions.clients import Clients, make_clients
@@ -86,6 +87,8 @@ def make_world(
     key, settings = Key()(experiment.seed), experiment.model
     shape, outputs = dataset.shape, dataset.task.outputs
     notes = list(dataset.notes)
+    if experiment.class_bias is not None:
+        method = with_class_bias(method, experiment.class_bias)
     with seeded(key("model")):
         module = settings.build(shape, outputs) if module is None else module
         model = Model(module, shape, outputs, settings.head)
@@ -118,6 +121,11 @@ def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Cl
     key = Key()(experiment.seed if partition.seed is None else partition.seed)
     dataset = load_data(experiment.data, key("data"), data)
     clients = make_clients(dataset, partition, key("partition"))
+    shares = clients.train, clients.validation, clients.local_test
+    used = sum(len(rows) for each in shares for rows in each.values())
+    if partition.balanced and used < len(dataset.train):
+        note = f"The balanced clients hold {used:,} of the {len(dataset.train):,} samples."
+        dataset = replace(dataset, notes=(*dataset.notes, note))
     if not partition.withdrawn:
         return dataset, clients
     kept, clients = remaining(dataset, clients, partition)
@@ -208,5 +216,7 @@ def _digests(experiment: Experiment, given: Given, world: World) -> dict[str, st
             name.encode() + r.tobytes() for name, r in world.clients.train.items()
         ]
     if experiment.method.name.startswith("<"):
-        parts["method"].append(usercode.digest_of_classes(map(type, world.methods)).encode())
+        method = given.method or world.method
+        kinds = map(type, family(method, method.stages(experiment.rounds)))
+        parts["method"].append(usercode.digest_of_classes(kinds).encode())
     return digests | {k: hashlib.sha256(b"\0".join(v)).hexdigest() for k, v in parts.items() if v}

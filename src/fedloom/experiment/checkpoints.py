@@ -25,13 +25,17 @@ class Notebook:
     seconds: float = 0.0
     finished: bool = False
     """Whether the method's finishing phases have run."""
+    ending: dict[str, Any] = field(default_factory=dict)
+    """The settings that only they and the predictors read."""
     journals: dict[str, int] = field(default_factory=dict)
 
 
 class Checkpoints:
     """Opens at the newest good checkpoint that a run of ``rounds`` rounds can go on from."""
 
-    def __init__(self, folder: RunFolder, rounds: int, pace: Pace, observer: Observer) -> None:
+    def __init__(
+        self, folder: RunFolder, rounds: int, ending: dict[str, Any], pace: Pace, observer: Observer
+    ) -> None:
         self.store = Store(folder.path / "checkpoint", pace.memory_budget)
         self.progress, self.notebook = Progress(), Notebook()
         damage = []
@@ -42,8 +46,8 @@ class Checkpoints:
                 damage.append(str(error))
                 continue
             progress, notebook = Progress.from_data(saved["engine"]), Notebook(**saved["runner"])
-            # More rounds go on from before the finishing phases.
-            if not notebook.finished or progress.rounds >= rounds:
+            # More rounds, or another ending, go on from before the finishing phases.
+            if not notebook.finished or (progress.rounds >= rounds and notebook.ending == ending):
                 self.progress, self.notebook = progress, notebook
                 break
         else:
@@ -54,6 +58,7 @@ class Checkpoints:
                 )
         if damage:
             observer.note(f"{damage[0]}. Going on from the checkpoint before it.")
+        self.notebook.ending = ending
         self._folder, self._saved_at = folder, time.monotonic()
         self._pace, self._observer = pace, observer
         self._journals: dict[str, Journal] = {}

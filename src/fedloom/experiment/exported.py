@@ -6,23 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import nn
 
 from fedloom import usercode
 from fedloom.data.dataset import task_of
 from fedloom.data.schema import Schema
 from fedloom.data.settings import DataSettings
-from fedloom.data.tasks import Task
 from fedloom.errors import InputError
 from fedloom.experiment.results import tensors_of
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key, seeded
-from fedloom.models.biased import Biased
 from fedloom.models.catalogue import ModelSettings
-from fedloom.models.ensemble import Ensemble
 from fedloom.models.masks import Masked, pack_bits, unpack_bits
 from fedloom.models.model import Model
+from fedloom.models.outline import outline_of, rebuilt
 from fedloom.settings import parse
 
 FORMAT = 1
@@ -50,7 +47,7 @@ def as_safetensors(predictor: Predictor, experiment: Experiment) -> bytes:
         "data": predictor.data.model_dump_json(include=_READING, exclude_defaults=True),
     }
     if (masked := predictor.masked) is None:
-        metadata["outline"] = json.dumps(_outline(predictor.module))
+        metadata["outline"] = json.dumps(outline_of(predictor.module))
         return safetensors.torch.save(tensors_of(predictor.module), metadata)
     metadata |= {"mask_seed": str(masked.seed), "mask_gain": repr(masked.gain)}
     return safetensors.torch.save({n: pack_bits(m) for n, m in masked.masks.items()}, metadata)
@@ -83,23 +80,8 @@ def read_exported(path: Path, module: nn.Module | None) -> Predictor:
             masks = {n: unpack_bits(bits, model.initial[n].shape) for n, bits in tensors.items()}
             masked = Masked(int(metadata["mask_seed"]), float(metadata["mask_gain"]), masks)
             return Predictor(model.build(masked.weights()), schema, data, masked)
-        network = _rebuilt(json.loads(metadata["outline"]), model, task_of(schema))
+        network = rebuilt(json.loads(metadata["outline"]), model, task_of(schema))
         network.load_state_dict(tensors)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} does not fit the network: {error}") from None
     return Predictor(network, schema, data)
-
-
-def _outline(module: nn.Module) -> list[Any]:
-    """How the predictor is made of copies of the network."""
-    if isinstance(module, Ensemble):
-        return ["vote" if module.vote else "mean", *map(_outline, module.members)]
-    return ["biased", _outline(module.network)] if isinstance(module, Biased) else ["network"]
-
-
-def _rebuilt(outline: list[Any], model: Model, task: Task) -> nn.Module:
-    kind, *inner = outline
-    members = [_rebuilt(each, model, task) for each in inner]
-    if kind in ("vote", "mean"):
-        return Ensemble(members, task, kind == "vote").eval()
-    return Biased(members[0], torch.zeros(task.outputs)) if kind == "biased" else model.build()

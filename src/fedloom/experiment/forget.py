@@ -145,7 +145,7 @@ def _seed(folder: RunFolder, assembly: Assembly, forgotten: Forgotten, rounds: i
     """A checkpoint with the server's state alone: no mail, no metrics and no ledger."""
     save_recipe(folder.path, assembly.experiment, assembly.world)
     folder.remove("checkpoint")
-    with closing(Checkpoints(folder, rounds, assembly.world.pace, Observer())) as checkpoints:
+    with closing(Checkpoints(folder, rounds, {}, assembly.world.pace, Observer())) as checkpoints:
         checkpoints.progress.rounds = rounds
         checkpoints.progress.states[SERVER] = Parcel({"parts": {}, "method": forgotten.state})
         checkpoints.save()

@@ -5,7 +5,9 @@ from pathlib import PurePath
 from typing import Any
 
 from fedloom import usercode
+from fedloom.engine.method import Method
 from fedloom.experiment.settings import Experiment, flattened
+from fedloom.methods.class_bias import BiasSettings
 from fedloom.settings import parse
 
 _FREE = (
@@ -44,6 +46,13 @@ def differences(
     changed = [what for key, what in _CONTENT.items() if old_digests.get(key) != digests.get(key)]
     # Another seed or limit draws other data, which is then no news.
     return found or [f"{what} changed" for what in changed]
+
+
+def afterwards(table: dict[str, Any], method: Method) -> dict[str, Any]:
+    """The settings that matter only once the rounds are over, by dotted key."""
+    own = {f"method.{key}": table["method"].get(key) for key in method.afterwards}
+    step = table.get("class_bias") or {}
+    return own | {f"class_bias.{key}": step.get(key) for key in BiasSettings.model_fields}
 
 
 def comparable(table: dict[str, Any]) -> dict[str, Any]:

@@ -77,9 +77,10 @@ def recorded(path: Path, given: Given) -> dict[str, Any]:
         raise InputError(f"{path} is not a run folder. Give the --out of `fedloom run`.")
     if not (path / "summary.json").exists():
         raise InputError(f"The run in {path} has not finished. Run it again to resume it.")
-    # Settings that only predictors read may have changed since the first launch.
-    latest = read_experiment(path / "experiment.toml").method.model_extra or {}
-    record["settings"]["method"] |= latest
+    # Settings that matter only after the rounds may have changed since the first launch.
+    latest = read_experiment(path / "experiment.toml").table(defaults=True)
+    record["settings"]["method"] = latest["method"] | {"name": record["settings"]["method"]["name"]}
+    record["settings"]["class_bias"] = latest.get("class_bias")
     for section, own in (("model", given.model), ("method", given.method)):
         name = record["settings"][section]["name"]
         if name.startswith("<") and own is None:

@@ -12,6 +12,7 @@ import torch
 
 from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics
+from fedloom.data.weak import weak_classes
 from fedloom.engine.agreement import describe_graph
 from fedloom.engine.evaluation import Scores
 from fedloom.engine.method import Panel
@@ -110,6 +111,7 @@ def write_results(
         tensors = tensors_of(owners(world, progress, ())[0].predictor(world))
         write_atomically(path / "model.safetensors", safetensors.torch.save(tensors))
     last = Net(world, world.clock(progress.rounds)[0], progress.states.get(SERVER))
+    last.results = {"predictor": test.metrics} | test.alternatives
     details = {
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,
@@ -129,7 +131,9 @@ def write_results(
     summary = {
         "rounds": progress.rounds,
         **headline(scores, None),
+        "weak_classes": weak_classes(test.confusion, world.dataset.classes),
         "measures": test.measures,
+        **world.method.facts(last),
         "local_accuracy_source": test.local_source,
         "classes": world.dataset.classes,
         "personal": world.method.personal,

@@ -18,11 +18,10 @@ from fedloom.errors import InputError, RunError
 from fedloom.experiment.assemble import Assembly, stages_of
 from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.folder import RunFolder
-from fedloom.experiment.identity import differences
+from fedloom.experiment.identity import afterwards, differences
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
-from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.runtimes.local import available_cores, local_runtime, repeatable
 
@@ -40,10 +39,12 @@ def execute(
     try:
         with folder.locked(), repeatable(assembly.world.device):
             record = _claim(folder, assembly, restart)
-            if _is_finished(out, assembly.experiment):
+            if _is_finished(out, assembly):
                 observer.reused(rounds)
                 return Run(out)
-            with closing(Checkpoints(folder, rounds, assembly.world.pace, observer)) as checkpoints:
+            ending = afterwards(assembly.experiment.table(defaults=True), assembly.world.method)
+            checkpoints = Checkpoints(folder, rounds, ending, assembly.world.pace, observer)
+            with closing(checkpoints):
                 world = _prepare(folder, assembly, record, checkpoints)
                 most = min(workers or available_cores(), len(world.clients.names))
                 with local_runtime(world, most) as runtime:
@@ -62,13 +63,14 @@ def execute(
     return Run(out)
 
 
-def _is_finished(out: Path, experiment: Experiment) -> bool:
+def _is_finished(out: Path, assembly: Assembly) -> bool:
     """A damaged summary is written again, and so is one for other links or another predictor."""
     try:
         saved = tomllib.loads((out / "experiment.toml").read_text(encoding="utf-8"))
+        experiment, method = assembly.experiment, assembly.world.method
         table = experiment.table(defaults=True)
         same = saved.get("links") == table.get("links")
-        same &= saved["method"] | {"name": ""} == table["method"] | {"name": ""}
+        same &= afterwards(saved, method) == afterwards(table, method)
         same &= saved["evaluate"]["metric"] == experiment.evaluate.metric
         return bool(same and Run(out).summary["rounds"] == experiment.rounds)
     except (FileNotFoundError, ValueError, KeyError):
@@ -81,9 +83,10 @@ def _claim(folder: RunFolder, assembly: Assembly, restart: bool) -> dict[str, An
     record = None if restart else folder.record()
     if record is None:
         return folder.start({"settings": settings, "digests": assembly.digests})
-    predictive = [f"method.{key}" for key in assembly.world.method.predictive]
     old = record["settings"], record["digests"]
-    if found := differences(*old, settings, assembly.digests, predictive):
+    if found := differences(
+        *old, settings, assembly.digests, afterwards(settings, assembly.world.method)
+    ):
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(found)}. "
             "Choose another --out, or replace that run with --restart."

@@ -14,6 +14,7 @@ from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
 from fedloom.experiment.links import LinkSettings
 from fedloom.methods import METHODS
+from fedloom.methods.class_bias import BiasSettings
 from fedloom.models.catalogue import ModelSettings
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.parts.attacks import Attack
@@ -69,6 +70,7 @@ class Experiment(Settings):
     compression: Compression = Field(default_factory=Compression)
     privacy: Privacy | None = None
     attack: Attack | None = None
+    class_bias: BiasSettings | None = None
     links: LinkSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""

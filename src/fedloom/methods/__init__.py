@@ -1,6 +1,7 @@
 """The built-in methods, by the names that experiment files use."""
 
 from fedloom.engine.method import Method
+from fedloom.methods.class_bias import ClassBias
 from fedloom.methods.controls import Central, Local
 from fedloom.methods.decentralised import DFedPGP, DisPFL
 from fedloom.methods.drdfl import DRDFL
@@ -16,6 +17,8 @@ from fedloom.methods.hierarchical import FedCams, HierFedPer, HierTopK
 from fedloom.methods.hierfavg import HierFAvg
 from fedloom.methods.partial import FedBN, FedPer, FedRep
 from fedloom.methods.personalised import Ditto, FedAvgFinetune
+from fedloom.methods.pkd import PKD
+from fedloom.methods.weighted import Focal, Reweighted
 
 METHODS: dict[str, type[Method]] = {
     "fedavg": FedAvg,
@@ -46,5 +49,9 @@ METHODS: dict[str, type[Method]] = {
     "drdfl": DRDFL,
     "fedfbd": FedFBD,
     "fedfbd-sealed": SealedFedFBD,
+    "pkd": PKD,
+    "class-bias": ClassBias,
+    "focal": Focal,
+    "reweighted": Reweighted,
     "fedproto": FedProto,
 }

@@ -70,6 +70,7 @@ class GossipPrior(Gossip):
     """
 
     tasks = ("single-label",)
+    afterwards = ("tune_epochs",)
 
     floor: PositiveFloat = 1e-4
     """Added to each share, so that an absent class has a logarithm."""

@@ -39,7 +39,7 @@ class HFedSN(Method):
     topology = "hierarchy"
     personal = True
     defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 0.1, "train.batch_size": 64}
-    predictive = ("mask",)
+    afterwards = ("mask",)
 
     shared_layers: tuple[str, ...] | None = None
     """By default the convolutions, or with none, all but the head. [] trains alone."""

@@ -37,6 +37,8 @@ class Ditto(_Personalised):
 class FedAvgFinetune(_Personalised):
     """FedAvg, after whose last round every client trains the model on its own data."""
 
+    afterwards = ("epochs",)
+
     epochs: PositiveInt = 1
     """Epochs of fine-tuning, at train.lr with no schedule."""
 

@@ -58,6 +58,12 @@ def find_clients(key: str, asked: Iterable[str | int], names: Iterable[str]) -> 
 def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Clients:
     kind = look_up("partition.kind", settings.kind, KINDS)
     strata, together = dataset.task.strata(dataset.train.labels), dataset.train.together
+    plain = together is None and dataset.task.name == "single-label"
+    if settings.balanced and not (plain and "balanced" in kind.keys):
+        raise InputError(
+            "partition.balanced: this is for the kinds iid and classes, with one class for each "
+            "sample and no data.keep_together"
+        )
     if isinstance(kind, Deal):
         hands = _dealt(kind, strata, together, settings, key)
     else:

@@ -16,6 +16,9 @@ Rng = np.random.Generator
 
 def iid(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
     """Equal shares, drawn uniformly."""
+    if settings.balanced:
+        everyone = list(range(settings.clients))
+        return _balanced([(rows, everyone) for rows in _by_class(labels, rng)], labels, settings)
     return np.array_split(rng.permutation(len(labels)), settings.clients)
 
 
@@ -46,6 +49,8 @@ def classes(labels: Rows, settings: PartitionSettings, rng: Rng) -> list[Rows]:
         load[chosen] += 1
         for c in chosen:
             holders[c].append(client)
+    if settings.balanced:
+        return _balanced(list(zip(by_class, holders, strict=True)), labels, settings)
     owners = np.empty(len(labels), np.int64)
     for rows, clients in zip(by_class, holders, strict=True):
         if len(rows) < len(clients):
@@ -91,9 +96,9 @@ class Lookup:
 
 
 KINDS: dict[str, Deal | Lookup] = {
-    "iid": Deal(iid, ("clients",)),
+    "iid": Deal(iid, ("clients", "balanced")),
     "dirichlet": Deal(dirichlet, ("clients", "alpha", "min_samples")),
-    "classes": Deal(classes, ("clients", "classes_per_client")),
+    "classes": Deal(classes, ("clients", "classes_per_client", "balanced")),
     "shards": Deal(shards, ("clients", "shards_per_client")),
     "quantity": Deal(quantity, ("clients", "alpha", "min_samples")),
     "group": Lookup(given.group, ()),
@@ -109,6 +114,23 @@ def rows_by_owner(owners: Rows, count: int, rng: Rng) -> list[Rows]:
 
 def _by_class(labels: Rows, rng: Rng) -> list[Rows]:
     return [rows for rows in rows_by_owner(labels, 0, rng) if len(rows)]
+
+
+def _balanced(
+    classes: list[tuple[Rows, list[int]]], labels: Rows, settings: PartitionSettings
+) -> list[Rows]:
+    """``classes`` has each one's rows and holders."""
+    rarest, holders = min(classes, key=lambda each: len(each[0]) // len(each[1]))
+    if not (size := len(rarest) // len(holders)):
+        raise InputError(
+            f"partition.balanced: class {labels[rarest[0]]} has {len(rarest)} samples for its "
+            f"{len(holders)} holders. Lower partition.clients."
+        )
+    hands: list[list[Rows]] = [[] for _ in range(settings.clients)]
+    for rows, holders in classes:
+        for place, client in enumerate(holders):
+            hands[client].append(rows[place * size : (place + 1) * size])
+    return [np.concatenate(hand) for hand in hands]
 
 
 def _topped_up(hands: list[Rows], settings: PartitionSettings) -> list[Rows]:

@@ -22,6 +22,8 @@ class PartitionSettings(Settings):
     """The number of classes that a client holds."""
     shards_per_client: PositiveInt = 2
     """The number of shards that a client holds."""
+    balanced: bool = False
+    """Every client gets exactly as many samples of each of its classes. The rest are not used."""
     file: str | None = None
     """A JSON or .npz file, relative to the experiment file."""
     local_test: Share = 0.0

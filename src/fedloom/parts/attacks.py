@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, NonNegativeFloat
 
 from fedloom.data.dataset import Array
-from fedloom.data.labels import fold
+from fedloom.data.labels import find_class, fold
 from fedloom.data.samples import Samples
 from fedloom.data.schema import Schema
 from fedloom.engine.channels import Channel, Message
@@ -18,7 +18,6 @@ from fedloom.engine.parts import Transform
 from fedloom.engine.world import World
 from fedloom.errors import InputError
 from fedloom.partitions.clients import find_clients
-from fedloom.settings import suggest
 from fedloom.weights import Weights
 
 _STRENGTHS = {"noise": 0.5, "sign-flip": 1.0, "scale": 10.0}
@@ -108,16 +107,9 @@ class Attack(Transform):
         return fold(client) in (fold(str(name)) for name in self.clients)
 
     def _target(self, world: World) -> int:
-        classes = world.dataset.classes
         if world.dataset.task.name != "single-label":
             raise InputError("attack.kind: a backdoor needs a task with one class for each sample")
-        names = [fold(name) for name in classes]
-        if isinstance(self.target, int) and 0 <= self.target < len(classes):
-            return names.index(str(self.target)) if str(self.target) in names else self.target
-        if fold(str(self.target)) not in names:
-            hint = suggest(str(self.target), classes)
-            raise InputError(f"attack.target: there is no class '{self.target}'. {hint}")
-        return names.index(fold(str(self.target)))
+        return find_class("attack.target", self.target, world.dataset.classes)
 
 
 def triggered(raw: Array, schema: Schema) -> Array:

@@ -60,6 +60,21 @@ def class_results(run: Record) -> list[Block]:
     return [Plot("classes", figure, caption), table]
 
 
+def weak_classes(run: Record) -> list[Block]:
+    rows = [
+        [
+            weak["class"],
+            hundredths(weak["accuracy"]),
+            ", ".join(f"{name} ({share:.0%})" for name, share in weak["taken_for"].items()),
+        ]
+        for weak in run.summary["weak_classes"]
+    ]
+    caption = "The worst class, and up to four more that are 5 points below the classes' mean."
+    return (
+        [Table(["Weak class", ACCURACY.label, "Taken for"], rows, caption, (0, 2))] if rows else []
+    )
+
+
 def label_results(entries: Sequence[Entry]) -> Plot:
     classes = entries[0].runs[0].summary["classes"]
     figure = Figure(figsize=(WIDTH, 4))

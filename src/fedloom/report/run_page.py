@@ -1,7 +1,7 @@
 """The page of one run."""
 
 from fedloom.report.blocks import Block, Code, Fold, Page, Table, Verdict
-from fedloom.report.classes import class_results, confusion
+from fedloom.report.classes import class_results, confusion, weak_classes
 from fedloom.report.clients import client_spread, split
 from fedloom.report.curves import Curve, learning_curves
 from fedloom.report.graph import peers
@@ -35,7 +35,7 @@ def run_page(run: Record) -> Page:
         [
             ("", [_verdict(run), Table(list(figures), [list(figures.values())], words=())]),
             ("Learning", [_learning(run)] if run.metrics else []),
-            ("Classes", class_results(run)),
+            ("Classes", [*class_results(run), *weak_classes(run)]),
             ("Clients", client_spread(run)),
             ("Confusion", [] if run.multi_label else [confusion([alone])]),
             ("Bytes", run_traffic(run)),

@@ -106,12 +106,15 @@ def _entrant(experiment: Experiment, name: str) -> Entrant:
     _check(where, overrides, lists)
     try:
         settings, notes = read_experiment(table, overrides), []
+        if settings.method.build().personal and table.pop("class_bias", None) is not None:
+            settings = read_experiment(table, overrides)
+            notes.append(f"{name} has no global model, so it runs without class_bias.")
         silent = not channels_of([settings.method.build()])
         if silent and (parts := [key for key in PARTS if key in table]):
             settings = read_experiment(
                 {k: v for k, v in table.items() if k not in parts}, overrides
             )
-            notes = [f"{name} sends nothing, so it runs without {' and '.join(parts)}."]
+            notes.append(f"{name} sends nothing, so it runs without {' and '.join(parts)}.")
     except InputError as error:
         raise InputError(f"{where}{error}") from None
     if moved := [key for key in overrides if _is_fixed(key) and not key.startswith("evaluate")]:

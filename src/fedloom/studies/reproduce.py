@@ -28,8 +28,11 @@ def reproduce(
     study = look_up("PAPER", paper, STUDIES)
     if scale not in ("cpu", "paper"):
         raise InputError(f"--scale: choose cpu or paper, not '{scale}'")
-    names = list(study.parts) if "all" in only else list(only) or list(study.parts)[:1]
+    fitting = [name for name, p in study.parts.items() if scale == "paper" or not p.paper_only]
+    names = fitting if "all" in only else list(only) or fitting[:1]
     parts = {name.strip().lower(): look_up("--only", name, study.parts) for name in names}
+    for name in (name for name in parts if name not in fitting):
+        raise InputError(f"--only: {name} needs --scale paper")
     sources = {
         name: read_experiment(p.file, p.overrides).data.source or ""
         for name, p in study.parts.items()
@@ -45,8 +48,9 @@ def reproduce(
         source = {} if local is None else {"data.source": local}
         experiment = read_experiment(part.file, {**part.overrides, **scaled, **source, **overrides})
         folder = out / f"{name}-{scale}"
+        usual = part.seeds or study.seeds
         done = compare(
-            experiment, folder, part.methods, study.seeds if seeds is None else seeds, {}, runner
+            experiment, folder, part.methods, usual if seeds is None else seeds, {}, runner
         )
         for method, figures in done.summary["methods"].items() if part.follow_up else ():
             runs = (run and Run(folder / run) for run in figures["runs"])
@@ -56,7 +60,7 @@ def reproduce(
             figures |= {key: [each.get(key) for each in found] for own in found for key in own}
         claims = [claim.judge(done.summary["methods"]) for claim in part.claims]
         changed = [f"{key}={value}" for key, value in overrides.items()]
-        changed += [f"{seeds} seeds"] * (seeds not in (None, study.seeds))
+        changed += [f"{seeds} seeds"] * (seeds not in (None, usual))
         notes = [f"This is not the study as it is defined: {', '.join(changed)}."] * bool(changed)
         notes += [f"{sources[name]} was read from {Path(local).name}."] if local else []
         summary = done.summary | {"claims": claims, "notes": notes + done.summary["notes"]}

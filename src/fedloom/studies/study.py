@@ -1,5 +1,6 @@
 """A study: experiment files, and the claims that their comparisons settle."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,7 @@ def _verdict(interval: Mapping[str, Any], margin: float) -> str:
     return "holds" if interval["low"] > margin else "does not hold"
 
 
-def _by_seed(figures: Mapping[str, Any], metric: str) -> list[float | None]:
+def _by_seed(figures: Mapping[str, Any], metric: str) -> list[Any]:
     return list(figures.get(metric, [None] * len(figures["accuracy"])))
 
 
@@ -129,7 +130,27 @@ class Saving:
         }
 
 
-AnyClaim = Claim | Level | Drift | Saving
+@dataclass(frozen=True)
+class Always:
+    """That in all runs of ``methods``, a figure in words is ``wanted``, or else is the same."""
+
+    text: str
+    published: str
+    methods: tuple[str, ...]
+    figure: str
+    wanted: str | None = None
+
+    def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
+        found = Counter(v for name in self.methods for v in _by_seed(methods[name], self.figure))
+        held = len(found) == 1 and None not in found and self.wanted in (None, *found)
+        return vars(self) | {
+            "measure": in_words(self.figure),
+            "ours": "; ".join(f"{v} in {n} of {found.total()}" for v, n in found.most_common()),
+            "verdict": "holds" if held else "does not hold",
+        }
+
+
+AnyClaim = Always | Claim | Level | Drift | Saving
 
 
 @dataclass(frozen=True)
@@ -140,8 +161,12 @@ class StudyPart:
     methods: tuple[str, ...]
     claims: tuple[AnyClaim, ...]
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    follow_up: Callable[[str, Run, Runner], Mapping[str, float]] | None = None
+    follow_up: Callable[[str, Run, Runner], Mapping[str, Any]] | None = None
     """Further figures for the claims, from a method's name and one of its finished runs."""
+    seeds: int | None = None
+    """If not the study's."""
+    paper_only: bool = False
+    """Too large for ``--scale cpu``."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class FedFBD(Method):
     """Clients take turns to write whole copies of the model, the colours, which then vote."""
 
     defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 5e-4, "train.batch_size": 128}
-    predictive = ("prediction", "colour", "hybrids", "without")
+    afterwards = ("prediction", "colour", "hybrids", "without")
 
     plan: Literal["paper", "sealed"] = "paper"
     """In a sealed plan, groups of clients share no colours."""

@@ -4,6 +4,7 @@ from fedloom.studies.papers.baselines import BASELINES
 from fedloom.studies.papers.drdfl import DRDFL
 from fedloom.studies.papers.fedfbd import FEDFBD
 from fedloom.studies.papers.hfedsn import HFEDSN
+from fedloom.studies.papers.pkd import PKD
 from fedloom.studies.study import Study
 
 STUDIES: dict[str, Study] = {
@@ -11,4 +12,5 @@ STUDIES: dict[str, Study] = {
     "hfedsn": HFEDSN,
     "drdfl": DRDFL,
     "fedfbd": FEDFBD,
+    "pkd": PKD,
 }

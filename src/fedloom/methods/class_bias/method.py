@@ -1,0 +1,168 @@
+"""The exchange, as finishing steps that can follow any method with one global model."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from fedloom.engine.contract import Collect, Method, Net, Node, Panel, Phase, Sum
+from fedloom.engine.method import Alternative
+from fedloom.errors import InputError
+from fedloom.methods.class_bias import search
+from fedloom.methods.class_panels import class_changes
+from fedloom.methods.fedavg import FedAvg
+from fedloom.models.biased import biased
+from fedloom.models.outline import outline_of, rebuilt
+from fedloom.settings import Settings
+
+_EXCHANGES, _USUAL_LOSS = 24, 0.002
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class BiasSettings(Settings):
+    """The ``[class_bias]`` table."""
+
+    recall_floor: Share | None = None
+    """The recall that every class should reach. By default, the highest that the loss allows."""
+    accuracy_loss: Share | None = None
+    """The most accuracy to give up. By default 0.002, or with a floor, whatever it takes."""
+    bias_clients: PositiveInt = 100
+    """The most clients that are asked for counts."""
+    bias_data: Literal["train", "validation"] = "train"
+    """Which of their samples they count. Use validation if the model overfits."""
+
+
+class _BiasStep(Method, BiasSettings):
+    candidates = Collect()
+    hits = Sum()
+
+    def review(self, net: Net) -> list[str]:
+        if self.bias_data == "validation" and not net.has_validation:
+            raise InputError("bias_data: the clients hold out no samples. Set partition.validation")
+        return super().review(net)
+
+    def finish(self, net: Net) -> list[Phase]:
+        pooled, phases = self.topology == "pooled", super().finish(net)
+        asked = () if pooled else net.sample(self.bias_clients, "class bias")
+        for number in range(1, _EXCHANGES + 1):
+            phases += [
+                Phase(self.offer_biases, net.server, to=asked),
+                Phase(self.relay_biases, net.edges, to=asked),
+                Phase(self.count_hits, asked, last=number == _EXCHANGES),
+                Phase(self.add_hits, net.edges),
+                Phase(self.move_biases, net.server, last=number == _EXCHANGES),
+            ]
+        return phases
+
+    def offer_biases(self, server: Node, to: list[str]) -> None:
+        chosen = set(to)
+        ways = [c for c in server.children if c in chosen or c not in server.roster]
+        server.send(self.candidates, ways, self._offer(server))
+
+    def relay_biases(self, edge: Node, to: list[str]) -> None:
+        chosen = set(to)
+        offer = edge.receive(self.candidates)
+        edge.send(self.candidates, [name for name in edge.children if name in chosen], offer)
+
+    def count_hits(self, client: Node, last: bool) -> None:
+        client.send(self.hits, client.parent, self._counts(client, client.receive(self.candidates)))
+        if last:
+            del client.state["logits"]
+
+    def add_hits(self, edge: Node) -> None:
+        if counts := edge.total(self.hits):
+            edge.send(self.hits, edge.parent, counts.sum)
+
+    def move_biases(self, server: Node, last: bool) -> None:
+        state, heard = server.state, server.total(self.hits)
+        if self.topology == "pooled":
+            hits, expected, samples = self._counts(server, self._offer(server))
+        elif heard and heard.sum[2].any():
+            hits, expected, samples = heard.sum
+        else:
+            return
+        if "bias_search" in state:
+            state["bias_search"] = search.advance(state["bias_search"], hits, expected)
+        else:
+            state["bias_search"] = search.begin(hits, expected, samples, self.recall_floor)
+        if last:
+            state.pop("logits", None)
+            state["class_bias"] = self._chosen(state.pop("bias_search"))
+
+    def predictor(self, node: Node) -> nn.Module:
+        plain, fitted = super().predictor(node), node.state.get("class_bias")
+        return biased(node.model, plain, torch.tensor(fitted["bias"])) if fitted else plain
+
+    def alternatives(self, server: Node, last: bool) -> Mapping[str, Alternative]:
+        plain = {"unbiased": Alternative(partial(super().predictor, server))}
+        return {**super().alternatives(server, last), **(plain if last else {})}
+
+    def facts(self, net: Net) -> Mapping[str, Any]:
+        return {**super().facts(net), "class_bias": net.state.get("class_bias")}
+
+    def panels(self, net: Net) -> list[Panel]:
+        if not (fitted := net.state.get("class_bias")):
+            return super().panels(net)
+        text = (
+            "On the {samples:,} samples that clients counted, the lowest recall went from "
+            "{recall[0]:.1%} to {recall[1]:.1%}, and accuracy from {accuracy[0]:.1%} to "
+            "{accuracy[1]:.1%}. The table is on the test set."
+        ).format(**fitted)
+        if self.recall_floor and fitted["recall"][1] < self.recall_floor:
+            text = f"The floor of {self.recall_floor:.1%} was not reached. {text}"
+        biases = ["Bias", *(round(each, 2) for each in fitted["bias"])]
+        rows = zip(class_changes(net, "unbiased"), biases, strict=True)
+        return [*super().panels(net), Panel("Class bias", text, table=[[*r, b] for r, b in rows])]
+
+    def _offer(self, server: Node) -> dict[str, Any]:
+        """The model goes out once, and after it only biases."""
+        if "bias_search" in server.state:
+            return {"biases": search.candidates(server.state["bias_search"])}
+        plain = super().predictor(server)
+        model = outline_of(plain), dict(plain.state_dict())
+        return {"biases": torch.zeros(1, server.task.outputs), "model": model}
+
+    def _counts(self, node: Node, offer: dict[str, Any]) -> tuple[Tensor, ...]:
+        """By class: each bias's hits, the first one's expected count, and the samples."""
+        data = node.validation if self.bias_data == "validation" else node.data
+        if "model" in offer:
+            outline, tensors = offer["model"]
+            network = rebuilt(outline, node.model, node.task)
+            network.load_state_dict(tensors)
+            node.state["logits"] = node.logits(network, data)
+        y, logits = data.y, node.state["logits"]
+        right = ((logits + offer["biases"][:, None]).argmax(2) == y).int()
+        hits = right.new_zeros(offer["biases"].shape).index_add(1, y, right)
+        return hits, (logits + offer["biases"][0]).softmax(1).sum(0), data.class_counts().int()
+
+    def _chosen(self, found: search.Search) -> dict[str, Any]:
+        loss = self.accuracy_loss
+        loss = _USUAL_LOSS if loss is None and self.recall_floor is None else loss
+        chosen = search.best(found, self.recall_floor, loss)
+        accuracy, worst = (each[[0, chosen]].tolist() for each in search.figures(found))
+        bias, samples = found["tried"][chosen].tolist(), int(found["samples"].sum())
+        return {"bias": bias, "samples": samples, "accuracy": accuracy, "recall": worst}
+
+
+class ClassBias(_BiasStep, FedAvg):
+    """FedAvg, then a bias on each class's logit that lifts the weakest. This method is ours."""
+
+    tasks = ("single-label",)
+    afterwards = tuple(BiasSettings.model_fields)
+
+
+def with_class_bias(method: Method, settings: BiasSettings) -> Method:
+    if isinstance(method, _BiasStep):
+        raise InputError("class_bias: this method has the step already. Set it under [method]")
+    if method.personal:
+        raise InputError("class_bias: this follows only a method with one global model")
+    return _followed(type(method))(**dict(method), **dict(settings))
+
+
+@cache
+def _followed(kind: type[Method]) -> type[Method]:
+    namespace = {"__module__": __name__, "tasks": ClassBias.tasks}
+    return type(kind.__name__, (_BiasStep, kind), namespace)

@@ -1,0 +1,219 @@
+"""The three stages, and the loss."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from fedloom.data.labels import find_class
+from fedloom.engine.contract import (
+    Batch,
+    BoundModel,
+    Collect,
+    Fit,
+    Forward,
+    Net,
+    Node,
+    Panel,
+    Phase,
+    Stage,
+    Step,
+    Sum,
+    Weights,
+)
+from fedloom.engine.method import Alternative
+from fedloom.errors import InputError
+from fedloom.methods.class_panels import class_changes, in_percent
+from fedloom.methods.fedavg import FedAvg
+from fedloom.methods.pkd.groups import confused_groups
+
+_STAGE_SHARE = 0.3
+_EXCLUDED = -1e4
+"""Added to the logits of the classes outside a group."""
+
+
+class PKD(FedAvg):
+    """FedAvg, then an expert for each group of confused classes, then FedAvg with their advice."""
+
+    tasks = ("single-label",)
+
+    warmup_rounds: NonNegativeInt | None = None
+    """By default, 30% of the rounds."""
+    expert_rounds: NonNegativeInt | None = None
+    """By default, 30% of the rounds, or none if the teacher is the global model."""
+    strength: NonNegativeFloat = 1.0
+    """Lambda, the weight of the KL divergence. 0 leaves FedAvg."""
+    temperature: PositiveFloat = 1.0
+    """T. The divergence is multiplied by its square."""
+    normalise: Literal["triggered", "batch"] = "triggered"
+    """Whether the divergences are averaged over the samples that have one, or over the batch."""
+    teacher: Literal["experts", "global"] = "experts"
+    """global distils the model that the round began with, as a control."""
+    groups: tuple[tuple[str | int, ...], ...] | None = None
+    """Lists of classes, by name or number. By default they are found after the warm-up."""
+    threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """Two classes are linked if they are confused at least this share as much as the worst two."""
+    most_groups: PositiveInt = 2
+    """Of those that are found, the worst are kept."""
+    survey_clients: PositiveInt = 100
+    """The most clients that are asked about their confusions."""
+
+    softmax_sums = Sum()
+    experts = Collect()
+    expert_updates = Sum()
+
+    def stages(self, rounds: int) -> list[Stage]:
+        usual = int(_STAGE_SHARE * rounds + 1e-9)
+        warmup = usual if self.warmup_rounds is None else self.warmup_rounds
+        experts = usual * (self.teacher == "experts")
+        experts = experts if self.expert_rounds is None else self.expert_rounds
+        if warmup + experts > rounds:
+            raise InputError(
+                f"rounds: {rounds} must include the {warmup} of the warm-up and the {experts} of "
+                "the experts. Raise it, or lower method.warmup_rounds or method.expert_rounds."
+            )
+        # Stages of one name count their rounds together, so the global model draws as FedAvg's.
+        return [
+            Stage("train", warmup, FedAvg()),
+            Stage("experts", experts, self),
+            Stage("train", rounds - warmup - experts, self),
+        ]
+
+    def review(self, net: Net) -> list[str]:
+        if any(len(group) < 2 for group in self._given_groups(net.classes)):
+            raise InputError("method.groups: a group needs at least two different classes")
+        return []
+
+    def round(self, net: Net) -> list[Phase]:
+        cohort, phases = net.cohort(), []
+        if "groups" not in net.state:
+            asked = net.sample(self.survey_clients, "survey") if self.groups is None else ()
+            phases = [
+                Phase(self.ask, net.server, to=asked),
+                Phase(self.survey, asked),
+                Phase(self.form_groups, net.server),
+            ]
+        elif not net.state["groups"]:
+            return super().round(net)
+        if net.stage == "experts" or (self.strength and self.teacher == "experts"):
+            phases.append(Phase(self.send_experts, net.server, to=cohort))
+        elif self.strength:
+            phases.append(Phase(self.send_groups, net.server, to=cohort))
+        if net.stage == "train":
+            return phases + super().round(net)
+        return [*phases, Phase(self.train_experts, cohort), Phase(self.move_experts, net.server)]
+
+    def ask(self, server: Node, to: list[str]) -> None:
+        server.send(self.model, to, server.state["weights"])
+
+    def survey(self, client: Node) -> Step:
+        softmax = (yield Forward(client.receive(self.model), client.data)).softmax(1)
+        sums = F.one_hot(client.data.y, client.task.outputs).float().T @ softmax
+        client.send(self.softmax_sums, client.parent, sums)
+
+    def form_groups(self, server: Node) -> None:
+        groups, warm = self._given_groups(server.classes), server.state["weights"]
+        if sums := server.total(self.softmax_sums):
+            groups = confused_groups(sums.sum, self.threshold)[: self.most_groups]
+        server.state.update(groups=groups, warm=warm, experts=[warm] * len(groups))
+
+    def send_experts(self, server: Node, to: list[str]) -> None:
+        server.send(self.experts, to, (self._members(server), server.state["experts"]))
+
+    def send_groups(self, server: Node, to: list[str]) -> None:
+        server.send(self.experts, to, (self._members(server), []))
+
+    def train_experts(self, client: Node) -> Step:
+        updates = {}
+        for number, (members, start) in enumerate(zip(*client.receive(self.experts), strict=True)):
+            if own := client.data[members[client.data.y]]:
+                trained = yield Fit(start, own, loss=self.expert_loss, given={"members": members})
+                updates[number] = (trained.weights - start) * len(own), len(own)
+        if updates:
+            client.send(self.expert_updates, client.parent, updates)
+
+    def expert_loss(self, model: BoundModel, batch: Batch, members: Tensor) -> Tensor:
+        return F.cross_entropy(model(batch.x) + _EXCLUDED * ~members, batch.y)
+
+    def move_experts(self, server: Node) -> None:
+        updates = server.total(self.expert_updates)
+        for number, (change, samples) in updates.sum.items() if updates else ():
+            server.state["experts"][number] += change / samples
+
+    def fit(self, client: Node, start: Weights) -> Fit:
+        members, teachers = client.receive(self.experts) or ((), ())
+        if not len(members):
+            return super().fit(client, start)
+        given = {"members": members, "teachers": teachers or [start]}
+        return Fit(start, client.data, loss=self.loss, given=given)
+
+    def loss(
+        self, model: BoundModel, batch: Batch, members: Tensor, teachers: list[Weights]
+    ) -> Tensor:
+        logits = model(batch.x)
+        advice = [model.using(weights).eval()(batch.x).detach() for weights in teachers]
+        guess = logits.argmax(1)
+        waiting, total, served = guess != batch.y, logits.new_zeros(()), logits.new_zeros(())
+        for number, own in enumerate(members.unbind()):
+            serves = waiting & own.gather(0, batch.y) & own.gather(0, guess)
+            teacher, student = (
+                (each / self.temperature + _EXCLUDED * ~own).log_softmax(1)
+                for each in (advice[number % len(advice)], logits)
+            )
+            total = total + ((teacher.exp() * (teacher - student)).sum(1) * serves).sum()
+            waiting, served = waiting & ~serves, served + serves.sum()
+        count = served.clamp(min=1) if self.normalise == "triggered" else len(logits)
+        distilled: Tensor = self.strength * self.temperature**2 * total / count
+        return F.cross_entropy(logits, batch.y) + distilled
+
+    def alternatives(self, server: Node, last: bool) -> Mapping[str, Alternative]:
+        state = server.state
+        if not last or "warm" not in state:
+            return {}
+        warm, final = (partial(server.model.build, state[key]) for key in ("warm", "weights"))
+        found = {"warm": Alternative(warm)}
+        for number, group in enumerate(state["groups"], 1):
+            expert = partial(server.model.build, state["experts"][number - 1])
+            models = {"expert": expert, "warm": warm, "final": final}
+            found |= {f"group_{number}_{k}": Alternative(m, group) for k, m in models.items()}
+        return found
+
+    def facts(self, net: Net) -> Mapping[str, Any]:
+        return {"groups": [[net.classes[c] for c in each] for each in net.state.get("groups", ())]}
+
+    def panels(self, net: Net) -> list[Panel]:
+        if not (groups := self.facts(net)["groups"]):
+            return [Panel("Groups", "No confused classes were found, so this run is FedAvg.")]
+        rows: list[list[str | float]] = []
+        for number, group in enumerate(groups, 1):
+            scored = (net.results[f"group_{number}_{m}"] for m in ("expert", "warm", "final"))
+            rows.append([", ".join(group), *(in_percent(each.get("accuracy")) for each in scored)])
+        return [
+            Panel(
+                "Groups and experts",
+                "Test accuracy in percent on each group's samples, choosing among its classes.",
+                table=[["Group", "Expert", "Global, after the warm-up", "Global, last"], *rows],
+            ),
+            Panel(
+                "Each class since the warm-up",
+                "Further rounds of FedAvg would change these too. Compare with it to see what "
+                "the experts add.",
+                table=class_changes(net, "warm"),
+            ),
+        ]
+
+    def _given_groups(self, classes: Sequence[str]) -> list[list[int]]:
+        return [
+            sorted({find_class("method.groups", each, classes) for each in group})
+            for group in self.groups or ()
+        ]
+
+    def _members(self, server: Node) -> Tensor:
+        members = torch.zeros(len(server.state["groups"]), server.task.outputs, dtype=torch.bool)
+        for row, group in zip(members, server.state["groups"], strict=True):
+            row[group] = True
+        return members
