@@ -74,7 +74,7 @@ class GossipPrior(Gossip):
 
     floor: PositiveFloat = 1e-4
     """Added to each share, so that an absent class has a logarithm."""
-    tune_epochs: NonNegativeInt = 3
+    tune_epochs: NonNegativeInt = 8
     """After the last round, each peer trains a copy for its own data for this long."""
 
     def client_state(self, client: Node) -> State:
