@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-weights lint bench
 
 demo: .venv/ready
 	$(BIN)/fedloom demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-weights: .venv/ready
+	$(BIN)/pytest -q -m weights
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from fedloom import InputError
 from fedloom.data.dataset import Dataset, Split
 from fedloom.data.schema import Schema
 from fedloom.data.stratify import stratified_split
-from fedloom.experiment.assemble import split_data
+from fedloom.experiment.dealing import split_data
 from fedloom.keys import Key
 from fedloom.partitions.clients import make_clients
 from fedloom.partitions.settings import PartitionSettings
@@ -20,7 +20,7 @@ from fedloom.partitions.skew import measure_skew
 def split(samples=1000, seed=0, **settings):
     train = Split(np.zeros((samples, 1)), np.arange(samples) % 10)
     dataset = Dataset(train, train, None, Schema(classes=tuple("0123456789")))
-    clients = make_clients(dataset, PartitionSettings(**settings), Key()(seed))
+    clients = make_clients(dataset, PartitionSettings(**settings), Key()(seed), None)
     return clients, clients.class_counts(dataset)
 
 

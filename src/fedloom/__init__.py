@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedloom.api import reproduce as reproduce
     from fedloom.api import run as run
     from fedloom.api import write_report as write_report
+    from fedloom.api import zoo as zoo
     from fedloom.conformance import check_method as check_method
     from fedloom.engine.contract import *  # noqa: F403
     from fedloom.errors import InputError as InputError
@@ -28,9 +29,11 @@ if TYPE_CHECKING:
     from fedloom.listing import catalogue as catalogue
     from fedloom.methods.fedavg import FedAvg as FedAvg
     from fedloom.studies.compare import Comparison as Comparison
+    from fedloom.zoos.reader import Zoo as Zoo
 else:
     _EXPORTS = {
-        "api": "audit compare demo export forget init partition predict reproduce run write_report",
+        "api": "audit compare demo export forget init partition predict reproduce run "
+        "write_report zoo",
         "conformance": "check_method",
         "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
         "Panel Phase Stage State Step Sum Trained Weights",
@@ -41,6 +44,7 @@ else:
         "experiment.settings": "Experiment",
         "methods.fedavg": "FedAvg",
         "studies.compare": "Comparison",
+        "zoos.reader": "Zoo",
     }
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_HOMES)

@@ -9,6 +9,7 @@ from torch import nn
 
 from fedloom.audits import run as auditing
 from fedloom.audits.run import Audit
+from fedloom.audits.zoo import audit_zoo
 from fedloom.engine.method import Method
 from fedloom.experiment import export as exporting
 from fedloom.experiment import forget as forgetting
@@ -20,16 +21,21 @@ from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import reopen
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
-from fedloom.experiment.split import Partition, write_partition
 from fedloom.experiment.starter import write_starter
-from fedloom.report.progress import ComparisonDisplay, ProgressDisplay
+from fedloom.report.progress import ComparisonDisplay, ProgressDisplay, ZooDisplay
 from fedloom.report.text import printable
+from fedloom.splits.partition import Partition, write_partition
 from fedloom.studies import compare as comparing
 from fedloom.studies import reproduce as reproducing
 from fedloom.studies.compare import Comparison
 from fedloom.studies.runs import Runner
+from fedloom.zoos import build as zoos
+from fedloom.zoos.reader import MANIFEST, Zoo
 
-_DEMO_METHODS = "fedavg,pkd,fedfbd,hfedsn-counts,drdfl,gossip-prior,local,central".split(",")  # noqa: SIM905
+_DEMO_METHODS = (
+    *("fedavg", "pkd", "fedfbd", "hfedsn-counts", "drdfl", "gossip-prior", "fedgraph"),
+    *("local", "central"),
+)
 
 
 def run(
@@ -159,7 +165,30 @@ def partition(
 
     split = write_partition(read_experiment(experiment, overrides), data, Path(out))
     draw_partition(split)
+    if "modelnet" in split.summary:
+        write_report(split.path)
     return split
+
+
+def zoo(
+    experiment: ExperimentLike,
+    out: Path | str,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data: object = None,
+    model: nn.Module | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    restart: bool = False,
+    progress: bool = True,
+) -> Zoo:
+    """Train a model for each client and build their graph, or resume the zoo that is in ``out``."""
+    settings, given = read_experiment(experiment, overrides), Given(data, model)
+    with closing(ZooDisplay()) as display:
+        observer = display if progress else Observer()
+        built = zoos.build(settings, given, Path(out), observer, workers, device, restart)
+    write_report(built.path)
+    return built
 
 
 def predict(
@@ -195,7 +224,7 @@ def export(
 
 
 def audit(
-    run: Run | Path | str,
+    run: Run | Zoo | Path | str,
     out: Path | str | None = None,
     *,
     client: str | int | None = None,
@@ -212,7 +241,11 @@ def audit(
     """
     folder, tell = _folder(run), lambda text: print(printable(text)) if progress else None
     given, source = _given(data, model, method)
-    done = auditing.audit(folder, Path(out or folder / "audit"), given, source, client, steps, tell)
+    place = Path(out or folder / "audit")
+    if (folder / MANIFEST).is_file():
+        done = audit_zoo(folder, place)
+    else:
+        done = auditing.audit(folder, place, given, source, client, steps, tell)
     write_report(done.path)
     return done
 
@@ -257,5 +290,5 @@ def _given(
     return Given(data, model, method), None
 
 
-def _folder(result: Run | Comparison | Path | str) -> Path:
+def _folder(result: Run | Comparison | Zoo | Path | str) -> Path:
     return Path(result) if isinstance(result, Path | str) else result.path

@@ -8,7 +8,7 @@ from typing import Any
 from fedloom.data.catalogue import CATALOGUE
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import MODELS
-from fedloom.partitions.kinds import KINDS, Deal
+from fedloom.partitions.kinds import KINDS, Deal, Lookup, Semantic
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import Settings
 from fedloom.studies.papers import STUDIES
@@ -26,15 +26,16 @@ def catalogue() -> dict[str, dict[str, Entry]]:
     return {
         "methods": {name: _entry(kind, kind, kind.model_fields) for name, kind in METHODS.items()},
         "models": {name: _entry(kind, kind, kind.model_fields) for name, kind in MODELS.items()},
-        "partitions": {
-            n: _entry(
-                kind.deal if isinstance(kind, Deal) else kind.read, PartitionSettings, kind.keys
-            )
-            for n, kind in KINDS.items()
-        },
+        "partitions": {name: _partition(kind) for name, kind in KINDS.items()},
         "data sets": {name: Entry(description, {}) for name, description in CATALOGUE.items()},
         "studies": {n: Entry(f"Parts: {', '.join(s.parts)}", {}) for n, s in STUDIES.items()},
     }
+
+
+def _partition(kind: Deal | Lookup | Semantic) -> Entry:
+    if isinstance(kind, Semantic):
+        return Entry(kind.description, _entry(kind, PartitionSettings, kind.keys).settings)
+    return _entry(kind.deal if isinstance(kind, Deal) else kind.read, PartitionSettings, kind.keys)
 
 
 def _entry(documented: object, table: type[Settings], keys: Iterable[str]) -> Entry:

@@ -36,7 +36,7 @@ class _Target:
 def invert(world: World, progress: Progress, client: str, steps: int) -> dict[str, Any]:
     data = world.samples(world.clients.train, client)
     first, rows = data[:1], world.clients.train[client][:1]
-    alone = replace(world.clients, train=world.clients.train | {client: rows})
+    alone = replace(world.clients, train={**world.clients.train, client: rows})
     sent = {
         "The run's message": _target(world, overhear(world, progress, client)),
         "Its message, from one sample": _target(

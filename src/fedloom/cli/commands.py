@@ -101,8 +101,33 @@ def partition(
 ) -> None:
     """Split the data, and measure and draw the split, with no training."""
     split = fedloom.partition(file, out, overrides=_overrides(assignments))
-    lines = *split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"
+    lines = [*split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"]
+    if found := split.summary.get("modelnet"):
+        from fedloom.report.split_page import verdict
+
+        lines += [*verdict(found), f"Report: {split.path / 'report.html'}"]
     print(printable("\n".join(lines)))
+
+
+@app.command()
+def zoo(
+    file: File,
+    out: Out,
+    assignments: Assignments = None,
+    workers: Workers = None,
+    device: Device = "auto",
+    runtime: Runtime = "local",
+    restart: Restart = False,
+) -> None:
+    """Train a model for each client, and build their graph. Run again, it resumes."""
+    from fedloom.report.zoo_page import verdict
+
+    _check_runtime(runtime)
+    overrides = _overrides(assignments)
+    built = fedloom.zoo(
+        file, out, overrides=overrides, workers=workers, device=device, restart=restart
+    )
+    print(printable("\n".join([*verdict(built.summary), f"Report: {built.path / 'report.html'}"])))
 
 
 @app.command()
@@ -182,7 +207,8 @@ def reproduce(
         device=device,
     )
     for name, part in parts.items():
-        print(f"{name}, at {scale} scale, with {len(part.summary['seeds'])} seeds")
+        count = len(part.summary.get("seeds", ()))
+        print(f"{name}, at {scale} scale" + f", with {count} seeds" * bool(count))
         print_table(claim_rows(part.summary["claims"]))
         print(
             printable("\n".join([*part.summary["notes"], f"Report: {part.path / 'report.html'}\n"]))

@@ -36,7 +36,9 @@ def from_arrays(given: Mapping[str, Array], origin: str) -> Source:
     pictures = "train_images" in arrays or ("train_inputs" in arrays and len(inputs.shape) > 3)
     if pictures and inputs.dtype in (np.uint8, np.uint16):
         schema["bits"] = 8 * inputs.dtype.itemsize
-    return Source(origin, splits, parse(Schema, schema, f"{origin}: class_names"))
+    coarse = np.unique(arrays.get("fine_to_coarse", ()), return_inverse=True)[1].ravel().tolist()
+    described = parse(Schema, schema, f"{origin}: class_names")
+    return Source(origin, splits, described, superclasses=tuple(coarse))
 
 
 def plain_key(key: str) -> str:

@@ -80,6 +80,7 @@ class Dataset:
     augment: tuple[str, ...] = ()
     source_rows: int | None = None
     """The length of the source's training split, before anything was held out."""
+    superclasses: tuple[int, ...] = ()
     learnt: tuple[str, ...] = ()
     """The keys of the schema whose values were found by looking at all the clients' data."""
 

@@ -64,8 +64,13 @@ def prepare(
         schema=_agreed(dataset, settings.declared),
         augment=settings.augment,
         source_rows=len(source.splits["train"]),
+        superclasses=source.superclasses * (classes == source.schema.classes or _numbered(classes)),
         learnt=tuple(learnt),
     )
+
+
+def _numbered(classes: tuple[str, ...]) -> bool:
+    return classes == tuple(map(str, range(len(classes))))
 
 
 def check_finite(inputs: Any, what: str) -> None:

@@ -28,6 +28,15 @@ class Column(Settings):
         )
 
 
+class Embedded(Settings):
+    """The images that a run's frozen features stand for, and the backbone that gives them."""
+
+    backbone: str
+    size: PositiveInt
+    shape: tuple[PositiveInt, ...]
+    bits: int
+
+
 class Schema(Settings):
     """What all parties agree on before training. What is left out is read from the data."""
 
@@ -47,6 +56,8 @@ class Schema(Settings):
     """Subtracted from the inputs: one value, or one for each channel or feature."""
     std: tuple[PositiveFloat, ...] | None = None
     """Divides the inputs, likewise."""
+    embedded: Embedded | None = None
+    """Set by embedding.features."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

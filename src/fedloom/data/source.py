@@ -19,5 +19,7 @@ class Source:
     images, a fixed scaling."""
     notes: tuple[str, ...] = ()
     """Choices that the reader made, for the run to tell."""
+    superclasses: tuple[int, ...] = ()
+    """For each class, the number of its published superclass."""
     finish: Callable[[Dataset], Dataset] = lambda dataset: dataset
     """Runs once the splits are final, so that an encoding can be fitted to training rows alone."""

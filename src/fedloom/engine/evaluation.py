@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, Literal
@@ -150,7 +151,7 @@ def _whole(world: World, held: Held) -> Samples:
     return Samples(dataset.train, rows, dataset.schema)
 
 
-def _shares(world: World, held: Held) -> dict[str, Any]:
+def _shares(world: World, held: Held) -> Mapping[str, Any]:
     clients = world.clients
     return clients.local_test or clients.group_test if held == "test" else clients.validation
 
@@ -169,9 +170,20 @@ def _tally(world: World, item: tuple[Owner, Held, int]) -> Tally:
     return world.dataset.task.tally(logits_of(server.predictor(world), samples, world), samples.y)
 
 
+def _overlap(world: World, names: list[str]) -> bool:
+    """Whether one pass over the test set is less work than these clients' shares of it."""
+    return sum(len(world.clients.group_test[name]) for name in names) > len(world.dataset.test)
+
+
 def _local(world: World, item: tuple[Owner, Held, list[str]]) -> dict[str, float]:
     server, held, names = item
-    module = server.predictor(world)
+    module, shares = server.predictor(world), _shares(world, held)
+    if shares is world.clients.group_test and _overlap(world, names):
+        test = _whole(world, "test")
+        right = world.dataset.task.decode(logits_of(module, test, world)) == test.y
+        return {
+            name: int(right[shares[name]].sum()) / right[shares[name]].numel() for name in names
+        }
     return {name: _accuracy_on_own(world, module, held, name) for name in names}
 
 

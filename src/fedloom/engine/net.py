@@ -24,6 +24,8 @@ class Net:
         self.classes = world.dataset.classes
         self.results: dict[str, Any] = {}
         """For `Method.panels` only: the test metrics of "predictor", and of each alternative."""
+        self.planted: dict[str, int] = {}
+        """Likewise: each client's group, where the partition has planted some."""
         self.stage = clock.stage
         self.round = clock.round
         """Within the stage, from 1."""

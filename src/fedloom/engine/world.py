@@ -1,5 +1,6 @@
 """All that is fixed for the length of a run, and the same in every worker."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -127,7 +128,7 @@ class World:
     def rule(self, channel: Channel) -> Rule | None:
         return next((p for p in self.parts if isinstance(p, Rule) and p.accepts(channel)), None)
 
-    def samples(self, shares: dict[str, Rows], name: str) -> Samples:
+    def samples(self, shares: Mapping[str, Rows], name: str) -> Samples:
         """A node's share of the training split. A server with no children holds the pool."""
         rows = shares.get(name, np.empty(0, np.int64))
         if shares and name == self.topology.server and not self.topology.children[name]:

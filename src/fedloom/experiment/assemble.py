@@ -10,7 +10,6 @@ from torch import nn
 
 from fedloom import usercode
 from fedloom.data.dataset import Dataset
-from fedloom.data.sources import load_data
 from fedloom.engine.codec import encode
 from fedloom.engine.graphs import names_a_graph_file, read_links
 from fedloom.engine.method import Method, Stage, family
@@ -18,6 +17,7 @@ from fedloom.engine.net import Net
 from fedloom.engine.topology import make_topology
 from fedloom.engine.world import START, World
 from fedloom.errors import InputError
+from fedloom.experiment.dealing import partition_of, split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.settings import Experiment, flattened
 from fedloom.keys import Key, seeded
@@ -25,11 +25,8 @@ from fedloom.methods import METHODS
 from fedloom.methods.class_bias import with_class_bias
 from fedloom.models.model import Model, plain_attributes
 from fedloom.models.pretrained import starting_weights
-from fedloom.partitions.clients import Clients, make_clients
-from fedloom.partitions.kinds import KINDS
-from fedloom.partitions.settings import PartitionSettings
-from fedloom.partitions.withdrawal import remaining
-from fedloom.settings import look_up, parse
+from fedloom.partitions.clients import Clients
+from fedloom.settings import parse
 
 
 @dataclass(frozen=True)
@@ -115,32 +112,6 @@ def make_world(
     )
 
 
-def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Clients]:
-    partition = _partition(experiment)
-    look_up("partition.kind", partition.kind, KINDS)
-    key = Key()(experiment.seed if partition.seed is None else partition.seed)
-    dataset = load_data(experiment.data, key("data"), data)
-    clients = make_clients(dataset, partition, key("partition"))
-    shares = clients.train, clients.validation, clients.local_test
-    used = sum(len(rows) for each in shares for rows in each.values())
-    if partition.balanced and used < len(dataset.train):
-        note = f"The balanced clients hold {used:,} of the {len(dataset.train):,} samples."
-        dataset = replace(dataset, notes=(*dataset.notes, note))
-    if not partition.withdrawn:
-        return dataset, clients
-    kept, clients = remaining(dataset, clients, partition)
-    if "columns" in dataset.learnt:
-        return load_data(experiment.data, key("data"), data, kept), clients
-    return dataset.only(kept), clients
-
-
-def _partition(experiment: Experiment) -> PartitionSettings:
-    """A table that names its sites is split by them, unless the experiment says otherwise."""
-    partition = experiment.partition
-    by_site = experiment.data.group and not partition.model_fields_set & {"kind", "clients"}
-    return partition.model_copy(update={"kind": "group" if by_site else _plain(partition.kind)})
-
-
 def stages_of(method: Method, rounds: int) -> tuple[Stage, ...]:
     stages = tuple(method.stages(rounds))
     lengths = [stage.rounds for stage in stages]
@@ -173,11 +144,11 @@ def _completed(experiment: Experiment, given: Given, method: Method) -> Experime
     if asked.get("train.optimizer") == "adam":
         defaults.pop("train.momentum", None)
     table = read_experiment(experiment, defaults).table(defaults=True)
-    for key in ("variants", "tune", "tune_budget"):
+    for key in ("variants", "tune", "tune_budget", "zoo"):
         table.pop(key, None)
     name = _plain(experiment.method.name) if given.method is None else _name_of(method)
     table["method"] = {"name": name} | method.model_dump(mode="json", exclude_none=True)
-    table["partition"]["kind"] = _partition(experiment).kind
+    table["partition"]["kind"] = partition_of(experiment).kind
     if given.model is not None:
         head = experiment.model.model_dump(include={"head", "weights"})
         table["model"] = {"name": f"<{type(given.model).__name__}>"} | head
@@ -211,10 +182,9 @@ def _digests(experiment: Experiment, given: Given, world: World) -> dict[str, st
         parts["start"] = [encode(world.model.initial)]
     if experiment.model.weights:
         parts["start"] = [encode(world.model.initial)]
-    if experiment.partition.kind == "file":
-        parts["partition"] = [
-            name.encode() + r.tobytes() for name, r in world.clients.train.items()
-        ]
+    if experiment.partition.kind == "file" or experiment.partition.is_modelnet:
+        rows = world.clients.train.items()
+        parts["partition"] = [hashlib.sha256(n.encode() + r.tobytes()).digest() for n, r in rows]
     if experiment.method.name.startswith("<"):
         method = given.method or world.method
         kinds = map(type, family(method, method.stages(experiment.rounds)))

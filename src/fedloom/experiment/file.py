@@ -8,6 +8,7 @@ from typing import Any
 
 from fedloom import usercode
 from fedloom.data.catalogue import in_catalogue
+from fedloom.embeddings.settings import is_a_model, is_own
 from fedloom.engine.graphs import names_a_graph_file
 from fedloom.errors import InputError
 from fedloom.experiment.settings import Experiment
@@ -96,10 +97,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}{line}") from None
 
 
+def _names_a_backbone_file(text: str, folder: Path) -> bool:
+    return is_own(text) or (is_a_model(text) and names_a_path(text, folder))
+
+
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     is_path: dict[str, Callable[[str], bool]] = {
         "data.source": lambda text: not in_catalogue(text),
         "partition.file": lambda text: True,
+        "embedding.backbone": lambda text: _names_a_backbone_file(text, folder),
+        "embedding.second": lambda text: _names_a_backbone_file(text, folder),
         "topology.graph": names_a_graph_file,
         "model.name": usercode.names_a_file,
         "model.weights": lambda text: names_a_path(text, folder),

@@ -15,13 +15,15 @@ _FREE = (
     "data.source",
     "partition.file",
     "model.weights",
+    "embedding.backbone",
+    "embedding.second",
     "evaluate.every",
     "evaluate.metric",
 )
 """Settings that may change when a run goes on. Files are compared by their content."""
 _CONTENT = {
     "data": "the data",
-    "partition": "the partition file",
+    "partition": "the partition's file or embeddings",
     "model": "the model's code",
     "start": "the starting weights (call torch.manual_seed before you build a module)",
     "method": "the method's code",

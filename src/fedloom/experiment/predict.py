@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedloom.data.dataset import Split, task_of
 from fedloom.data.samples import Samples
 from fedloom.data.unlabelled import read_unlabelled
+from fedloom.embeddings.vectors import features
 from fedloom.errors import InputError
 from fedloom.experiment.exported import Predictor
 from fedloom.files import spreadsheet_text
@@ -42,10 +43,14 @@ def predict(predictor: Predictor, data: Any) -> Predictions:
         task_of(predictor.schema),
         predictor.schema.classes or (),
     )
-    new = read_unlabelled(data, predictor.data, schema)
+    source = schema.embedded
+    images = source and schema.model_copy(update={"shape": source.shape, "bits": source.bits})
+    new = read_unlabelled(data, predictor.data, images or schema)
     if not (count := len(new.inputs)):
         raise InputError("The input holds no samples")
-    batches = Samples.of(Split(new.inputs, np.zeros(count)), schema).batches(FORWARD_BATCH)
+    split = Split(new.inputs, np.zeros(count))
+    split = Split(features(source, split), split.labels) if source else split
+    batches = Samples.of(split, schema).batches(FORWARD_BATCH)
     with seeded(Key()("predict")), torch.no_grad():
         logits = torch.cat([predictor.module(batch.x) for batch in batches])
     decoded = task.decode(logits).numpy()

@@ -112,6 +112,7 @@ def write_results(
         write_atomically(path / "model.safetensors", safetensors.torch.save(tensors))
     last = Net(world, world.clock(progress.rounds)[0], progress.states.get(SERVER))
     last.results = {"predictor": test.metrics} | test.alternatives
+    last.planted = world.clients.planted
     details = {
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,

@@ -23,7 +23,7 @@ from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.files import write_atomically
-from fedloom.runtimes.local import available_cores, local_runtime, repeatable
+from fedloom.runtimes.local import local_runtime, repeatable, worker_count
 
 
 def execute(
@@ -33,8 +33,7 @@ def execute(
     workers: int | None = None,
     restart: bool = False,
 ) -> Run:
-    if workers is not None and not 1 <= workers <= 1024:
-        raise InputError(f"--workers: give a number from 1 to 1024, not {workers}")
+    workers = worker_count(workers)
     folder, rounds = RunFolder(out), assembly.experiment.rounds
     try:
         with folder.locked(), repeatable(assembly.world.device):
@@ -46,7 +45,7 @@ def execute(
             checkpoints = Checkpoints(folder, rounds, ending, assembly.world.pace, observer)
             with closing(checkpoints):
                 world = _prepare(folder, assembly, record, checkpoints)
-                most = min(workers or available_cores(), len(world.clients.names))
+                most = min(workers, len(world.clients.names))
                 with local_runtime(world, most) as runtime:
                     record_line = checkpoints.journal("ledger.jsonl").write
                     hold = checkpoints.store.hold

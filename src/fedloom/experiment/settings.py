@@ -1,12 +1,13 @@
 """An experiment: every setting of a run."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 
 from fedloom import usercode
 from fedloom.data.settings import DataSettings
+from fedloom.embeddings.settings import EmbeddingSettings
 from fedloom.engine.evaluation import EvaluateSettings
 from fedloom.engine.method import Method
 from fedloom.engine.parts import Part
@@ -48,6 +49,22 @@ class MethodSettings(Settings):
         return method
 
 
+class ZooSettings(Settings):
+    """The ``[zoo]`` table."""
+
+    variants: tuple[str, ...] = ()
+    """Kinds of partition, each of which gives partition.clients models. By default, the file's."""
+    neighbours: Annotated[int, Field(gt=0, le=1000)] = 10
+    """Of each model in the graph."""
+    release: tuple[Literal["shuffled", "private"], ...] = ()
+    """Copies to pass on: with shuffled ids, or also with clipping and noise."""
+    epsilon: Annotated[float, Field(gt=0, le=1e6)] = 8.0
+    """private: for each client's whole data."""
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    clip: PositiveFloat = 1.0
+    """private: the largest L2 norm of a model's change from the start."""
+
+
 class Experiment(Settings):
     """The content of an experiment file. Its tables can be given as dicts."""
 
@@ -61,6 +78,7 @@ class Experiment(Settings):
     """The chance that a client which is drawn does not report in that round."""
     data: DataSettings = Field(default_factory=DataSettings)
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    embedding: EmbeddingSettings | None = None
     model: ModelSettings = Field(default_factory=ModelSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)
@@ -71,6 +89,7 @@ class Experiment(Settings):
     privacy: Privacy | None = None
     attack: Attack | None = None
     class_bias: BiasSettings | None = None
+    zoo: ZooSettings | None = None
     links: LinkSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""

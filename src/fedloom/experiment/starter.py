@@ -15,7 +15,7 @@ from fedloom.data.samples import Samples
 from fedloom.data.sources import is_table, locate
 from fedloom.engine.scaling import moments, standardising
 from fedloom.errors import InputError
-from fedloom.experiment.assemble import split_data
+from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import assign, read_experiment
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically

@@ -2,6 +2,7 @@
 
 from fedloom.engine.method import Method
 from fedloom.methods.class_bias import ClassBias
+from fedloom.methods.clustered import IFCA, FedGraph
 from fedloom.methods.controls import Central, Local
 from fedloom.methods.decentralised import DFedPGP, DisPFL
 from fedloom.methods.drdfl import DRDFL
@@ -53,5 +54,7 @@ METHODS: dict[str, type[Method]] = {
     "class-bias": ClassBias,
     "focal": Focal,
     "reweighted": Reweighted,
+    "fedgraph": FedGraph,
+    "ifca": IFCA,
     "fedproto": FedProto,
 }

@@ -9,7 +9,7 @@ from torch import nn
 from fedloom import usercode
 from fedloom.errors import InputError
 from fedloom.models import small
-from fedloom.models.resnet import Stem, resnet
+from fedloom.models.resnet import Stem, resnet, resnet50
 from fedloom.settings import Settings, look_up, parse
 
 Shape = tuple[int, ...]
@@ -100,6 +100,22 @@ class ResNet18(Architecture):
         return resnet(shape[0], outputs, self.width, self.stem)
 
 
+class ResNet50(ResNet18):
+    """ResNet-50, with BatchNorm."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return resnet50(shape[0], outputs, self.width, self.stem)
+
+
+class Linear(Architecture):
+    """One dense layer: a head for frozen features."""
+
+    axes = ()
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return small.mlp(shape, outputs, (), False)
+
+
 MODELS: dict[str, type[Architecture]] = {
     "mlp": Mlp,
     "lenet5": LeNet5,
@@ -107,6 +123,8 @@ MODELS: dict[str, type[Architecture]] = {
     "cnn1d": Cnn1d,
     "conv4": Conv4,
     "resnet18": ResNet18,
+    "resnet50": ResNet50,
+    "linear": Linear,
 }
 
 

@@ -34,14 +34,34 @@ class BasicBlock(nn.Module):
         return torch.relu(self.bn2(self.conv2(inner)) + self.downsample(x))
 
 
+class Bottleneck(nn.Module):
+    """With the stride in the 3 x 3 convolution, as in the published weights."""
+
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.outputs = 4 * width
+        self.conv1, self.bn1 = _convolution(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _convolution(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = _convolution(width, 4 * width, 1), nn.BatchNorm2d(4 * width)
+        self.downsample = _shortcut(inputs, 4 * width, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = torch.relu(self.bn2(self.conv2(torch.relu(self.bn1(self.conv1(x))))))
+        return torch.relu(self.bn3(self.conv3(inner)) + self.downsample(x))
+
+
+def resnet50(channels: int, outputs: int, width: int, stem: Stem) -> nn.Sequential:
+    return resnet(channels, outputs, width, stem, Bottleneck, (3, 4, 6, 3))
+
+
 def resnet(
     channels: int,
     outputs: int,
     width: int,
     stem: Stem,
-    block: type[BasicBlock] = BasicBlock,
+    block: type[BasicBlock | Bottleneck] = BasicBlock,
     depths: tuple[int, ...] = (2, 2, 2, 2),
-) -> nn.Module:
+) -> nn.Sequential:
     small = stem == "small"
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=_convolution(channels, width, 3) if small else _convolution(channels, width, 7, 2),
@@ -51,7 +71,7 @@ def resnet(
     )
     features = width
     for group, depth in enumerate(depths):
-        blocks = []
+        blocks: list[BasicBlock | Bottleneck] = []
         for position in range(depth):
             blocks.append(block(features, width << group, 2 if group and not position else 1))
             features = blocks[-1].outputs

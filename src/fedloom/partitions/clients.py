@@ -1,6 +1,6 @@
 """The clients of a run, and the rows that each trains, validates and tests on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from fedloom.data.stratify import held_out
 from fedloom.errors import InputError
 from fedloom.keys import Key
 from fedloom.partitions import given
-from fedloom.partitions.kinds import KINDS, Deal
+from fedloom.partitions.kinds import KINDS, Deal, Semantic
+from fedloom.partitions.modelnet import modelnet_clients
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import look_up, suggest
 
@@ -21,16 +22,20 @@ from fedloom.settings import look_up, suggest
 class Clients:
     """Row numbers by client name. A client may lack a validation or a test share."""
 
-    train: dict[str, Rows]
-    validation: dict[str, Rows] = field(default_factory=dict)
-    local_test: dict[str, Rows] = field(default_factory=dict)
+    train: Mapping[str, Rows]
+    validation: Mapping[str, Rows] = field(default_factory=dict)
+    local_test: Mapping[str, Rows] = field(default_factory=dict)
     """Like ``train`` and ``validation``, these are rows of the training split."""
-    group_test: dict[str, Rows] = field(default_factory=dict)
+    group_test: Mapping[str, Rows] = field(default_factory=dict)
     """Rows of the test split."""
     empty: tuple[str, ...] = ()
     """Clients that were left with no data, and take no part."""
     roster: tuple[str, ...] = ()
     """Everyone that the partition made, in order, the empty and the excluded too."""
+    planted: dict[str, int] = field(default_factory=dict)
+    """Each client's planted group."""
+    bases: dict[str, int] = field(default_factory=dict)
+    """The cluster of classes that each client of ModelNet-S is built around."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -55,7 +60,10 @@ def find_clients(key: str, asked: Iterable[str | int], names: Iterable[str]) -> 
     return [known[fold(str(name))] for name in asked]
 
 
-def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Clients:
+def make_clients(
+    dataset: Dataset, settings: PartitionSettings, key: Key, means: Callable[[], Array]
+) -> Clients:
+    """``means`` gives each class's mean embedding."""
     kind = look_up("partition.kind", settings.kind, KINDS)
     strata, together = dataset.task.strata(dataset.train.labels), dataset.train.together
     plain = together is None and dataset.task.name == "single-label"
@@ -64,7 +72,18 @@ def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Cli
             "partition.balanced: this is for the kinds iid and classes, with one class for each "
             "sample and no data.keep_together"
         )
-    if isinstance(kind, Deal):
+    tests: Mapping[str, Rows] = {}
+    bases: dict[str, int] = {}
+    if isinstance(kind, Semantic):
+        drawn, tested, clusters = modelnet_clients(dataset, settings, key("modelnet"), means)
+        tests = tested or {}
+        bases = {name: int(c) for name, c in zip(drawn, clusters, strict=True) if c >= 0}
+        if not (
+            settings.exclude or settings.withdrawn or settings.local_test or settings.validation
+        ):
+            return Clients(drawn, group_test=tests, roster=tuple(drawn), bases=bases)
+        hands = dict(drawn)
+    elif isinstance(kind, Deal):
         hands = _dealt(kind, strata, together, settings, key)
     else:
         hands = kind.read(dataset, settings)
@@ -93,12 +112,12 @@ def make_clients(dataset: Dataset, settings: PartitionSettings, key: Key) -> Cli
         else {}
         for purpose, share in (("test", settings.local_test), ("validation", settings.validation))
     )
-    group_test = {}
+    group_test = {name: tests[name] for name in train if name in tests}
     if settings.kind.strip().lower() == "group" and dataset.test.groups is not None:
         tests = {fold(name): rows for name, rows in given.rows_by_name(dataset.test.groups).items()}
         group_test = {name: tests[fold(name)] for name in train if fold(name) in tests}
     empty = tuple(name for name in hands if name not in train)
-    return Clients(train, validation, local_test, group_test, empty, roster)
+    return Clients(train, validation, local_test, group_test, empty, roster, bases=bases)
 
 
 def _dealt(

@@ -95,7 +95,14 @@ class Lookup:
     keys: tuple[str, ...]
 
 
-KINDS: dict[str, Deal | Lookup] = {
+@dataclass(frozen=True)
+class Semantic:
+    description: str
+    keys: tuple[str, ...]
+
+
+_DRAWS = "clients", "classes_per_client", "samples_per_class", "test_per_class", "even", "disjoint"
+KINDS: dict[str, Deal | Lookup | Semantic] = {
     "iid": Deal(iid, ("clients", "balanced")),
     "dirichlet": Deal(dirichlet, ("clients", "alpha", "min_samples")),
     "classes": Deal(classes, ("clients", "classes_per_client", "balanced")),
@@ -103,6 +110,15 @@ KINDS: dict[str, Deal | Lookup] = {
     "quantity": Deal(quantity, ("clients", "alpha", "min_samples")),
     "group": Lookup(given.group, ()),
     "file": Lookup(given.file, ("file",)),
+    "modelnet-r": Semantic("Each client's classes are drawn uniformly. Clients overlap.", _DRAWS),
+    "modelnet-d": Semantic("Diverse: a class from each cluster of classes.", (*_DRAWS, "clusters")),
+    "modelnet-s": Semantic(
+        "Similar: classes from a few neighbouring clusters.",
+        (*_DRAWS, "clusters", "pooled_clusters"),
+    ),
+    "modelnet-dial": Semantic(
+        "Anywhere from similar to diverse.", (*_DRAWS, "clusters", "pooled_clusters", "dial")
+    ),
 }
 
 

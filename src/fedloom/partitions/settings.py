@@ -1,12 +1,13 @@
 """The ``[partition]`` table."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fedloom.settings import Settings, key_error
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+_POSITIONS = {"modelnet-r": 0, "modelnet-d": 1, "modelnet-s": -1, "modelnet-dial": None}
 
 
 class PartitionSettings(Settings):
@@ -19,11 +20,29 @@ class PartitionSettings(Settings):
     min_samples: PositiveInt = 2
     """Clients that drew fewer are topped up from the largest."""
     classes_per_client: PositiveInt = 2
-    """The number of classes that a client holds."""
+    """The number of classes that a client holds. By default, 15 in ModelNet's kinds."""
     shards_per_client: PositiveInt = 2
     """The number of shards that a client holds."""
     balanced: bool = False
     """Every client gets exactly as many samples of each of its classes. The rest are not used."""
+    samples_per_class: PositiveInt | None = None
+    """The training samples of each of its classes. By default 400, or as many as there are."""
+    test_per_class: NonNegativeInt = 70
+    """The most test samples of each, for local_accuracy."""
+    clusters: PositiveInt | None = None
+    """Of classes, by k-means. By default, as many as classes_per_client."""
+    pooled_clusters: NonNegativeInt = 3
+    """The nearest clusters that S pools with a client's own."""
+    even: bool = False
+    """Make the clusters equal in size, and prefer the classes that have been used least."""
+    disjoint: bool = False
+    """No two clients share a training sample."""
+    dial: Annotated[float, Field(ge=-1, le=1)] = 0.0
+    """From -1, which is S, through R to 1, which is D."""
+    planted: NonNegativeInt = 0
+    """The number of groups of clients that disagree. It goes with any kind."""
+    plant: Literal["labels", "rotations"] = "labels"
+    """Each group has its own permutation of the labels, or its own turn of the images."""
     file: str | None = None
     """A JSON or .npz file, relative to the experiment file."""
     local_test: Share = 0.0
@@ -37,6 +56,27 @@ class PartitionSettings(Settings):
     withdrawn: tuple[str | int, ...] = ()
     """Like exclude, but their rows are dropped from every split, and need no longer be there."""
 
+    @property
+    def is_modelnet(self) -> bool:
+        return self.kind.strip().lower() in _POSITIONS
+
+    @property
+    def position(self) -> float:
+        """On the dial."""
+        fixed = _POSITIONS[self.kind.strip().lower()]
+        return self.dial if fixed is None else fixed
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, table: Any) -> Any:
+        if isinstance(table, dict) and str(table.get("kind")).strip().lower() in _POSITIONS:
+            table = {"classes_per_client": 15} | table
+        return (
+            {"local_test": 0.2} | table
+            if isinstance(table, dict) and table.get("planted")
+            else table
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.local_test + self.validation >= 1:
@@ -49,4 +89,6 @@ class PartitionSettings(Settings):
         }
         if particular and "kind" not in self.model_fields_set:
             raise key_error("kind", f"say which kind '{min(particular)}' is meant for")
+        if self.dial and not (self.is_modelnet and self.position == self.dial):
+            raise key_error("dial", 'this is for kind = "modelnet-dial"')
         return self

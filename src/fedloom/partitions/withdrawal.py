@@ -1,5 +1,6 @@
 """The rows that are left when clients have withdrawn, and taken their data with them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,9 @@ def remaining(
     if not len(kept.get("test", dataset.test)):
         raise InputError("partition.withdrawn: these clients hold all the test samples")
 
-    def renumbered(shares: dict[str, Rows], split: str) -> dict[str, Rows]:
+    def renumbered(shares: Mapping[str, Rows], split: str) -> dict[str, Rows]:
+        if split not in kept:
+            return dict(shares)
         return {name: np.searchsorted(kept[split], rows) for name, rows in shares.items()}
 
     return kept, replace(

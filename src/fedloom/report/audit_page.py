@@ -9,6 +9,9 @@ from fedloom.report.pictures import picture_rows
 
 def audit_page(summary: dict[str, Any]) -> Page:
     caution = "An attack that fails is no guarantee: a stronger one may succeed."
+    if "forms" in summary:
+        blocks: list[Block] = [Verdict([*summary["verdict"], caution]), _forms(summary["forms"])]
+        return Page("Audit", "Of a zoo", [("", blocks)])
     sections: list[tuple[str, list[Block]]] = [
         ("", [Verdict([*summary["verdict"], caution])]),
         ("Gradient inversion", _inversion(summary.get("inversion", {}))),
@@ -16,6 +19,26 @@ def audit_page(summary: dict[str, Any]) -> Page:
         ("Membership, from shared statistics", _membership(summary.get("statistics", {}))),
     ]
     return Page("Audit", f"Clients: {', '.join(summary['clients'])}", sections)
+
+
+def _forms(forms: list[dict[str, Any]]) -> Table:
+    rows = [
+        [
+            form["name"] + (f", ε = {form['epsilon']:g}" if "epsilon" in form else ""),
+            form["attack"],
+            "{mean:.1%} ({low:.1%} to {high:.1%})".format(**form["read"]),
+            f"{form['chance']:.1%}",
+            f"{form['accuracy']:.1%}",
+        ]
+        for form in forms
+    ]
+    caption = (
+        "The attacker knows the starting weights and how many classes a client holds, and ranks "
+        "the rows of the head's change. Intervals are 95%, over clients."
+    )
+    return Table(
+        ["Form", "Best attack", "Classes read", "Chance", "Accuracy"], rows, caption, (0, 1)
+    )
 
 
 def _inversion(part: dict[str, Any]) -> list[Block]:

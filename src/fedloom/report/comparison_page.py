@@ -25,7 +25,7 @@ def comparison_page(comparison: Comparison) -> Page:
     subtitle = f"{seeds} seed{'s' * (seeds > 1)}"
     sections: list[tuple[str, Sequence[Block]]] = [
         ("", _verdict(comparison)),
-        ("Claims", _claims(summary.get("claims", []))),
+        ("Claims", claims_table(summary.get("claims", []))),
     ]
     if ran := [entry for entry in entries if entry.runs]:
         first = ran[0].runs[0]
@@ -75,7 +75,7 @@ def _verdict(comparison: Comparison) -> list[Block]:
     return [Verdict(comparison.summary["verdict"]), results_table([({}, comparison)])]
 
 
-def _claims(claims: list[dict[str, str]]) -> list[Block]:
+def claims_table(claims: list[dict[str, str]]) -> list[Block]:
     keys = "text", "measure", "published", "ours", "verdict"
     rows = [[claim[key] for key in keys] for claim in claims]
     header = ["Claim", "Metric", "Published", "Ours", "Verdict"]

@@ -17,11 +17,13 @@ from fedloom.files import write_atomically
 from fedloom.report.audit_page import audit_page
 from fedloom.report.blocks import Page, Plot
 from fedloom.report.comparison_page import comparison_page, grid_page
-from fedloom.report.records import AUDIT, COMPARISON, Comparison, Record, read_summary
+from fedloom.report.records import AUDIT, COMPARISON, SPLIT, ZOO, Comparison, Record, read_summary
 from fedloom.report.run_page import run_page
+from fedloom.report.split_page import split_page
 from fedloom.report.style import WIDTH, styled
 from fedloom.report.tables import write_tables
 from fedloom.report.text import printable
+from fedloom.report.zoo_page import zoo_page
 
 _DPI = 200
 
@@ -47,6 +49,10 @@ def _page(folder: Path) -> Page:
     summary = read_summary(folder)
     if AUDIT in summary:
         return audit_page(summary)
+    if SPLIT in summary:
+        return split_page(summary)
+    if ZOO in summary:
+        return zoo_page(summary)
     if COMPARISON not in summary:
         return run_page(Record(folder))
     if "grid" not in summary:

@@ -13,12 +13,14 @@ _SECONDS_BETWEEN_LINES = 1.0
 
 
 class ProgressDisplay(Observer):
+    _unit = "round"
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
 
     def start(self, done: int, rounds: int, description: str) -> None:
-        self.note(description + (f", going on after round {done}." if done else "."))
+        self.note(description + (f", going on after {self._unit} {done}." if done else "."))
         self._open(done, rounds, transient=False)
 
     def round(self, line: dict[str, Any]) -> None:
@@ -30,7 +32,7 @@ class ProgressDisplay(Observer):
         self._first, self._rounds, self._accuracy = done, rounds, ""
         self._started = self._printed = time.monotonic()
         if self._console.is_terminal or self._console.is_jupyter:
-            columns = TextColumn("round"), MofNCompleteColumn(), BarColumn()
+            columns = TextColumn(self._unit), MofNCompleteColumn(), BarColumn()
             # Redirecting the streams would tie the forked workers to the bar's lock.
             self._bar = Progress(
                 *columns,
@@ -55,7 +57,7 @@ class ProgressDisplay(Observer):
     def _print(self, done: int, status: str) -> None:
         if done == self._rounds or time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
-            self.note(f"round {done}/{self._rounds}  {status}")
+            self.note(f"{self._unit} {done}/{self._rounds}  {status}")
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -64,6 +66,10 @@ class ProgressDisplay(Observer):
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+
+class ZooDisplay(ProgressDisplay):
+    _unit = "shard"
 
 
 class ComparisonDisplay(ProgressDisplay):

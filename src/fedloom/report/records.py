@@ -15,6 +15,8 @@ from fedloom.errors import InputError
 from fedloom.experiment.results import Run
 
 COMPARISON, AUDIT = "fedloom_comparison_format", "fedloom_audit_format"
+SPLIT, ZOO = "fedloom_split_format", "fedloom_zoo_format"
+_MARKS = COMPARISON, AUDIT, SPLIT, ZOO
 Numbers = NDArray[np.float64]
 
 
@@ -96,14 +98,14 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if is_run and not path.is_file():
         raise InputError(f"The run in {folder} has not finished. Run it again to resume it.")
     summary = json.loads(path.read_bytes()) if path.is_file() else None
-    if not isinstance(summary, dict) or not (is_run or {COMPARISON, AUDIT} & summary.keys()):
+    if not isinstance(summary, dict) or not (is_run or summary.keys() & _MARKS):
         raise InputError(
             f"{folder} holds no finished run or comparison. "
             "Give the --out folder of `fedloom run` or `fedloom compare`."
         )
-    if any(summary.get(mark, 1) > 1 for mark in (COMPARISON, AUDIT)):
+    if any(summary.get(mark, 1) > 1 for mark in _MARKS):
         raise InputError(f"{folder} was written by a newer fedloom. Upgrade fedloom.")
-    if not is_run and not {"methods", "grid", "verdict"} & summary.keys():
+    if not is_run and not {"methods", "grid", "verdict", "skew", "models"} & summary.keys():
         raise InputError(f"The work in {folder} has not finished. Run it again to resume it.")
     return summary
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedloom.experiment.split import Partition
 from fedloom.report.style import GREY, name_ticks, styled
+from fedloom.splits.partition import Partition
 
 _NAMED, _BANDS = 50, 250
 

@@ -74,6 +74,12 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def worker_count(asked: int | None) -> int:
+    if asked is not None and not 1 <= asked <= 1024:
+        raise InputError(f"--workers: give a number from 1 to 1024, not {asked}")
+    return asked or available_cores()
+
+
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """Sums round differently on different numbers of threads, so results always come from one."""

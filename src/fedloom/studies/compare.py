@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from fedloom.experiment.assemble import assemble, split_data
+from fedloom.experiment.assemble import assemble
+from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import claimed
 from fedloom.experiment.settings import Experiment

@@ -7,11 +7,14 @@ from typing import Any
 from fedloom.errors import InputError
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.results import Run
+from fedloom.experiment.settings import Experiment
 from fedloom.files import write_json
 from fedloom.settings import look_up
+from fedloom.splits.partition import write_partition
 from fedloom.studies.compare import Comparison, compare
 from fedloom.studies.papers import STUDIES
 from fedloom.studies.runs import Runner
+from fedloom.studies.study import SplitPart, StudyPart
 
 
 def reproduce(
@@ -48,24 +51,31 @@ def reproduce(
         source = {} if local is None else {"data.source": local}
         experiment = read_experiment(part.file, {**part.overrides, **scaled, **source, **overrides})
         folder = out / f"{name}-{scale}"
-        usual = part.seeds or study.seeds
-        done = compare(
-            experiment, folder, part.methods, usual if seeds is None else seeds, {}, runner
-        )
-        for method, figures in done.summary["methods"].items() if part.follow_up else ():
-            runs = (run and Run(folder / run) for run in figures["runs"])
-            found = [
-                part.follow_up(method, r, runner) if r and part.follow_up else {} for r in runs
-            ]
-            figures |= {key: [each.get(key) for each in found] for own in found for key in own}
-        claims = [claim.judge(done.summary["methods"]) for claim in part.claims]
         changed = [f"{key}={value}" for key, value in overrides.items()]
-        changed += [f"{seeds} seeds"] * (seeds not in (None, usual))
+        if isinstance(part, SplitPart):
+            summary = write_partition(experiment, None, folder).summary
+            claims = part.judge(summary["modelnet"])
+        else:
+            usual = part.seeds or study.seeds
+            changed += [f"{seeds} seeds"] * (seeds not in (None, usual))
+            summary = _compared(part, experiment, folder, usual if seeds is None else seeds, runner)
+            claims = [claim.judge(summary["methods"]) for claim in part.claims]
         notes = [f"This is not the study as it is defined: {', '.join(changed)}."] * bool(changed)
         notes += [f"{sources[name]} was read from {Path(local).name}."] if local else []
-        summary = done.summary | {"claims": claims, "notes": notes + done.summary["notes"]}
+        summary |= {"claims": claims, "notes": notes + summary["notes"]}
         write_json(folder / "summary.json", summary)
         yield name, Comparison(folder, summary)
+
+
+def _compared(
+    part: StudyPart, experiment: Experiment, folder: Path, seeds: int, runner: Runner
+) -> dict[str, Any]:
+    summary = compare(experiment, folder, part.methods, seeds, {}, runner).summary
+    if follow_up := part.follow_up:
+        for name, figures in summary["methods"].items():
+            found = [follow_up(name, Run(folder / r), runner) if r else {} for r in figures["runs"]]
+            figures |= {key: [each.get(key) for each in found] for own in found for key in own}
+    return summary
 
 
 def claim_rows(claims: list[dict[str, Any]]) -> list[list[str]]:

@@ -170,8 +170,18 @@ class StudyPart:
 
 
 @dataclass(frozen=True)
+class SplitPart:
+    """ModelNet's measures of a split, with no training, and the claims that they settle."""
+
+    file: Path
+    judge: Callable[[dict[str, Any]], list[dict[str, str]]]
+    overrides: Mapping[str, Any]
+    paper_only: bool = False
+
+
+@dataclass(frozen=True)
 class Study:
-    parts: Mapping[str, StudyPart]
+    parts: Mapping[str, StudyPart | SplitPart]
     """The first is the headline. The files hold the settings of ``--scale cpu``."""
     seeds: int
     paper_scale: Mapping[str, Any]

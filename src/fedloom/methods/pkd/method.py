@@ -45,6 +45,8 @@ class PKD(FedAvg):
     """By default, 30% of the rounds."""
     expert_rounds: NonNegativeInt | None = None
     """By default, 30% of the rounds, or none if the teacher is the global model."""
+    expert_epochs: PositiveInt = 4
+    """A group has few of a client's samples, so an expert's round passes over them this often."""
     strength: NonNegativeFloat = 1.0
     """Lambda, the weight of the KL divergence. 0 leaves FedAvg."""
     temperature: PositiveFloat = 1.0
@@ -131,7 +133,8 @@ class PKD(FedAvg):
         updates = {}
         for number, (members, start) in enumerate(zip(*client.receive(self.experts), strict=True)):
             if own := client.data[members[client.data.y]]:
-                trained = yield Fit(start, own, loss=self.expert_loss, given={"members": members})
+                given, train = {"members": members}, {"epochs": self.expert_epochs}
+                trained = yield Fit(start, own, loss=self.expert_loss, given=given, train=train)
                 updates[number] = (trained.weights - start) * len(own), len(own)
         if updates:
             client.send(self.expert_updates, client.parent, updates)

@@ -4,6 +4,7 @@ from fedloom.studies.papers.baselines import BASELINES
 from fedloom.studies.papers.drdfl import DRDFL
 from fedloom.studies.papers.fedfbd import FEDFBD
 from fedloom.studies.papers.hfedsn import HFEDSN
+from fedloom.studies.papers.modelnet import MODELNET
 from fedloom.studies.papers.pkd import PKD
 from fedloom.studies.study import Study
 
@@ -13,4 +14,5 @@ STUDIES: dict[str, Study] = {
     "drdfl": DRDFL,
     "fedfbd": FEDFBD,
     "pkd": PKD,
+    "modelnet": MODELNET,
 }

@@ -1,0 +1,1 @@
+"""Samples as vectors, from a pretrained backbone or from the user."""

@@ -1,0 +1,96 @@
+"""Pretrained networks from images to pooled features. ResNet-50 is ours, and needs no extra."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedloom.errors import InputError
+from fedloom.keys import Key, seeded
+from fedloom.models.pretrained import names_a_path, read_weights, weights_file
+from fedloom.models.resnet import resnet50
+
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+class Backbone:
+    def __init__(self, key: str, source: str, size: int) -> None:
+        self._key, self.source, self.size = key, source, size
+        self._file = weights_file(key, source)
+
+    @cached_property
+    def identity(self) -> str:
+        with self._file.open("rb") as file:
+            return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}-{self.size}"
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """``pixels`` are from 0 to 1, channels first."""
+        network, (mean, std) = self._loaded
+        x = F.interpolate(pixels, (self.size, self.size), mode="bilinear", antialias=True)
+        x = (x - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
+        with torch.no_grad():
+            return network(x.contiguous(memory_format=torch.channels_last)).flatten(1).float()
+
+    @cached_property
+    def _loaded(self) -> tuple[Callable[[Tensor], Tensor], Any]:
+        saved = read_weights(self._key, self._file)
+        with torch.device("meta"):
+            network: Any = resnet50(3, 1, 64, "imagenet")[:-1]
+        wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+        if any(name not in saved or saved[name].shape != wanted[name] for name in wanted):
+            with seeded(Key()):
+                return self._from_transformers()
+        network.load_state_dict({name: saved[name] for name in wanted}, assign=True)
+        return _folded(network.float().eval()).to(memory_format=torch.channels_last), _IMAGENET  # type: ignore[call-overload]
+
+    def _from_transformers(self) -> tuple[Callable[[Tensor], Tensor], Any]:
+        try:
+            from transformers import AutoModel
+            from transformers.utils.hub import cached_file
+        except ImportError:
+            raise InputError(
+                f"{self._key}: {self.source} is no ResNet-50, so it needs transformers. "
+                "Install it with: pip install 'fedloom[hub]'"
+            ) from None
+        place = str(self._file.parent) if names_a_path(self.source, Path()) else self.source
+        try:
+            model, loading = AutoModel.from_pretrained(
+                place, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+            processor = json.loads(
+                Path(cached_file(place, "preprocessor_config.json") or "").read_bytes()
+            )
+            scaling = processor["image_mean"], processor["image_std"]
+            # A pooling layer that the file lacks would be random.
+            pools = not any("pooler" in name for name in loading["missing_keys"])
+            resizes = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+
+            def network(x: Tensor) -> Tensor:
+                output = model(pixel_values=x, **resizes)
+                pooled = getattr(output, "pooler_output", None) if pools else None
+                return output.last_hidden_state.mean(1) if pooled is None else pooled  # type: ignore[no-any-return]
+
+            network(torch.zeros(1, 3, self.size, self.size))
+        except Exception as error:
+            raise InputError(
+                f"{self._key}: {self.source} does not load as an image model ({error!s:.200}). Its "
+                "folder needs config.json, preprocessor_config.json and model.safetensors."
+            ) from error
+        return network, scaling
+
+
+def _folded(network: nn.Module) -> nn.Module:
+    """With each BatchNorm merged into the convolution before it."""
+    for parent in list(network.modules()):
+        for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(parent, second, nn.Identity())
+    return network

@@ -1,0 +1,78 @@
+"""Embeddings by the content of the weights and of each image, so that none is computed twice."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from fedloom.data.cache import data_folder
+from fedloom.data.dataset import Array, Rows, Split
+from fedloom.embeddings.backbones import Backbone
+from fedloom.errors import InputError
+from fedloom.files import write_atomically
+
+CHUNK, _BATCH = 256, 8
+"""Images in a file, which is the most that a stopped pass loses; and in a pass of the network."""
+
+
+def embed(backbone: Backbone, split: Split, rows: Rows, bits: int) -> Array:
+    folder = data_folder() / "embeddings" / backbone.identity
+    keys = [_key(np.asarray(split.inputs[rows[i : i + 1]])) for i in range(len(rows))]
+    found = dict(_cached(folder, set(keys)))
+    missing = list(
+        {key: row for key, row in zip(keys, rows, strict=True) if key not in found}.items()
+    )
+    for start in _told(range(0, len(missing), CHUNK), len(missing), backbone):
+        names, chosen = zip(*missing[start : start + CHUNK], strict=True)
+        pixels = torch.from_numpy(np.asarray(split.inputs[np.array(chosen)]).astype(np.float32))
+        batches = (pixels / (2**bits - 1)).split(_BATCH)
+        vectors = torch.cat([backbone(batch) for batch in batches]).numpy()
+        _save(folder, b"".join(names), vectors)
+        found.update(zip(names, vectors, strict=True))
+    return np.stack([found[key] for key in keys])
+
+
+def _key(image: Array) -> bytes:
+    content = f"{image.shape}{image.dtype.str}".encode() + image.tobytes()
+    return hashlib.sha256(content).digest()[:16]
+
+
+def _cached(folder: Path, wanted: set[bytes]) -> Iterator[tuple[bytes, Array]]:
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                keys = [key.tobytes() for key in file.get_tensor("keys")]
+                if places := [place for place, key in enumerate(keys) if key in wanted]:
+                    vectors = file.get_tensor("vectors")[places]
+                    yield from zip((keys[place] for place in places), vectors, strict=True)
+        except safetensors.SafetensorError:
+            path.unlink()
+
+
+def _save(folder: Path, keys: bytes, vectors: Array) -> None:
+    tensors = {"keys": np.frombuffer(keys, np.uint8).reshape(-1, 16), "vectors": vectors}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        name = f"{hashlib.sha256(keys).hexdigest()[:24]}.safetensors"
+        write_atomically(folder / name, safetensors.numpy.save(tensors))
+    except OSError as error:
+        raise InputError(
+            f"Embeddings cannot be kept in {folder}: {error.strerror}. "
+            "Set FEDLOOM_DATA to a folder that has room."
+        ) from None
+
+
+def _told(starts: range, total: int, backbone: Backbone) -> Iterator[int]:
+    title = f"Embedding {total:,} images at {backbone.size} x {backbone.size}"
+    if starts and sys.stderr.isatty():
+        yield from track(starts, title, console=Console(stderr=True))
+        return
+    for start in starts:
+        print(f"{title}: {start:,} done", file=sys.stderr, flush=True)
+        yield start

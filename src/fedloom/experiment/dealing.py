@@ -1,0 +1,55 @@
+"""From settings to a data set and its clients."""
+
+from dataclasses import replace
+
+from fedloom.data.dataset import Dataset
+from fedloom.data.sources import load_data
+from fedloom.embeddings.settings import EmbeddingSettings
+from fedloom.embeddings.vectors import as_features, class_means
+from fedloom.experiment.settings import Experiment
+from fedloom.keys import Key
+from fedloom.partitions.clients import Clients, make_clients
+from fedloom.partitions.kinds import KINDS
+from fedloom.partitions.planting import plant
+from fedloom.partitions.settings import PartitionSettings
+from fedloom.partitions.withdrawal import remaining
+from fedloom.settings import look_up
+
+
+def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Clients]:
+    partition, key = partition_of(experiment), split_key(experiment)
+    embedding = experiment.embedding or EmbeddingSettings()
+    look_up("partition.kind", partition.kind, KINDS)
+    dataset = whole = load_data(experiment.data, key("data"), data)
+    clients = make_clients(
+        whole, partition, key("partition"), lambda: class_means(whole, embedding)
+    )
+    if partition.withdrawn:
+        kept, clients = remaining(whole, clients, partition)
+        relearn = "columns" in whole.learnt
+        dataset = (
+            load_data(experiment.data, key("data"), data, kept) if relearn else whole.only(kept)
+        )
+    if partition.balanced:
+        shares = clients.train, clients.validation, clients.local_test
+        used = sum(len(rows) for each in shares for rows in each.values())
+        note = f"The balanced clients hold {used:,} of the {len(dataset.train):,} samples."
+        dataset = replace(dataset, notes=(*dataset.notes, *[note] * (used < len(dataset.train))))
+    if partition.planted > 1:
+        dataset, clients = plant(dataset, clients, partition, key("planted"))
+    return as_features(dataset, embedding) if embedding.features else dataset, clients
+
+
+def split_key(experiment: Experiment) -> Key:
+    return Key()(
+        experiment.seed if experiment.partition.seed is None else experiment.partition.seed
+    )
+
+
+def partition_of(experiment: Experiment) -> PartitionSettings:
+    """A table that names its sites is split by them, unless the experiment says otherwise."""
+    partition = experiment.partition
+    by_site = experiment.data.group and not partition.model_fields_set & {"kind", "clients"}
+    return partition.model_copy(
+        update={"kind": "group" if by_site else partition.kind.strip().lower()}
+    )

@@ -1,0 +1,112 @@
+"""ModelNet's clients: rows for each one's classes, drawn anew whenever they are needed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedloom.data.dataset import Array, Dataset, Rows
+from fedloom.errors import InputError
+from fedloom.keys import Key
+from fedloom.partitions.semantic import Clusters, draw_classes
+from fedloom.partitions.settings import PartitionSettings
+
+_USUAL_SAMPLES, MAX_CLIENTS = 400, 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn(Mapping[str, Rows]):
+    """By client, ``each`` rows of each of its classes, or all of a class that has no more."""
+
+    hands: Rows
+    by_class: list[Rows]
+    each: int
+    key: Key
+    turns: Rows | None = None
+    """For disjoint clients: how many earlier ones hold each of a client's classes."""
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {str(number): number for number in range(len(self.hands))}
+
+    def __getitem__(self, name: str) -> Rows:
+        number, rng = self._numbers[name], self.key(name).numpy()
+        pools = [self.by_class[c] for c in self.hands[number]]
+        if self.turns is None:
+            rows = [p if len(p) <= self.each else rng.permutation(p)[: self.each] for p in pools]
+        else:
+            starts = self.turns[number] * self.each
+            rows = [pool[start:][: self.each] for pool, start in zip(pools, starts, strict=True)]
+        return np.sort(np.concatenate(rows))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._numbers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self.hands)
+
+
+def present_classes(dataset: Dataset, settings: PartitionSettings) -> Rows:
+    if dataset.task.name != "single-label" or dataset.train.together is not None:
+        raise InputError(
+            f"partition.kind: {settings.kind} needs one class for each sample, and no "
+            "data.keep_together"
+        )
+    present = np.unique(dataset.train.labels)
+    for name in "classes_per_client", "clusters":
+        if (asked := getattr(settings, name) or 0) > len(present):
+            raise InputError(
+                f"partition.{name}: {asked} is more than the {len(present)} classes. Lower it: the "
+                f"paper's share would be {max(2, round(0.15 * len(present)))}."
+            )
+    if settings.clients > MAX_CLIENTS:
+        raise InputError(f"partition.clients: the limit is {MAX_CLIENTS:,}")
+    return present
+
+
+def modelnet_clients(
+    dataset: Dataset, settings: PartitionSettings, key: Key, means: Callable[[], Array]
+) -> tuple[Drawn, Drawn | None, Rows]:
+    """Training rows, test rows, and each client's base cluster. R never asks for embeddings."""
+    present = present_classes(dataset, settings)
+    rng = key("rows").numpy()
+    train, test = (
+        [rng.permutation(np.flatnonzero(split.labels == c)) for c in present]
+        for split in (dataset.train, dataset.test)
+    )
+    sizes, asked = np.array([len(rows) for rows in train]), settings.samples_per_class
+    if asked and asked > sizes.min():
+        raise InputError(
+            f"partition.samples_per_class: class '{dataset.classes[present[sizes.argmin()]]}' has "
+            f"only {sizes.min()} training samples. Lower it to that."
+        )
+    clusters = (
+        Clusters.of(means()[present], settings, key("clusters")) if settings.position else None
+    )
+    hands, bases = draw_classes(
+        len(present), clusters, settings, key("classes", str(float(settings.position)))
+    )
+    turns = None
+    if settings.disjoint:
+        holders, turns = np.zeros(len(present), np.int64), np.empty_like(hands)
+        for hand, turn in zip(hands, turns, strict=True):
+            turn[:], holders[hand] = holders[hand], holders[hand] + 1
+        sizes = np.where(holders, sizes // np.maximum(holders, 1), sizes.max())
+        if sizes.min() < (asked or 1):
+            tight = sizes.argmin()
+            raise InputError(
+                f"partition.disjoint: class '{dataset.classes[present[tight]]}' has "
+                f"{len(train[tight])} samples for its {holders[tight]} holders. Lower "
+                "partition.clients or samples_per_class, or set even = true."
+            )
+    drawn = Drawn(hands, train, asked or min(_USUAL_SAMPLES, sizes.min()), key("train"), turns)
+    tested = settings.test_per_class and all(map(len, test))
+    return (
+        drawn,
+        Drawn(hands, test, settings.test_per_class, key("test")) if tested else None,
+        bases,
+    )

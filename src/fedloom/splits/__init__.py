@@ -1,0 +1,1 @@
+"""A partition on its own, and the measures and controls of ModelNet's."""

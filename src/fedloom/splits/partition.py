@@ -1,0 +1,81 @@
+"""A partition on its own: its measures and its index lists, with no training."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.sources import load_data
+from fedloom.embeddings.settings import EmbeddingSettings
+from fedloom.errors import InputError
+from fedloom.experiment.dealing import split_data, split_key
+from fedloom.experiment.folder import RunFolder, claimed
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_atomically
+from fedloom.keys import Key
+from fedloom.partitions.skew import measure_skew
+from fedloom.splits.survey import survey
+
+FORMAT = 1
+_MARK = "fedloom_split_format"
+
+
+@dataclass(frozen=True)
+class Partition:
+    path: Path
+    summary: dict[str, Any]
+    """The content of ``summary.json``."""
+
+
+def write_partition(experiment: Experiment, data: object, out: Path) -> Partition:
+    plain = experiment.embedding and experiment.embedding.model_copy(update={"features": False})
+    dataset, clients = split_data(experiment.model_copy(update={"embedding": plain}), data)
+    counts = clients.class_counts(dataset)
+    sizes = np.array([len(rows) for rows in clients.train.values()])
+    summary: dict[str, Any] = {
+        _MARK: FORMAT,
+        "skew": measure_skew(counts, sizes, Key()("skew").numpy()),
+        "classes": dataset.classes,
+        "clients": clients.names,
+        "empty_clients": clients.empty,
+        "sizes": sizes.tolist(),
+        "class_counts": counts.tolist(),
+        "notes": dataset.notes,
+    }
+    if clients.planted:
+        summary["planted"] = clients.planted
+    if experiment.partition.is_modelnet:
+        summary |= _surveyed(experiment, data, dataset)
+    with claimed(out, _MARK, FORMAT):
+        RunFolder(out).remove("tests.json", "report.html", "figures")
+        write_atomically(out / "summary.json", text := json.dumps(summary, ensure_ascii=False))
+        write_atomically(out / "clients.json", _listed(clients.train, dataset.train.numbers))
+        if clients.group_test:
+            write_atomically(out / "tests.json", _listed(clients.group_test, dataset.test.numbers))
+    return Partition(out, json.loads(text))
+
+
+def _surveyed(experiment: Experiment, data: object, dataset: Dataset) -> dict[str, Any]:
+    key, embedding = split_key(experiment), experiment.embedding or EmbeddingSettings()
+    if experiment.partition.planted or experiment.partition.withdrawn:
+        dataset = load_data(experiment.data, key("data"), data)
+    try:
+        found = survey(dataset, experiment.partition, embedding, key("partition")("modelnet"))
+    except InputError as error:
+        if experiment.embedding is not None:
+            raise
+        return {"notes": [*dataset.notes, f"ModelNet's measures are left out. {error}"]}
+    return {"modelnet": found}
+
+
+def _listed(shares: Mapping[str, Rows], numbers: Rows) -> bytes:
+    """Client by client, because thousands of overlapping ones would make too many objects."""
+    lines = (
+        f"{json.dumps(name)}:{json.dumps(numbers[rows].tolist(), separators=(',', ':'))}".encode()
+        for name, rows in shares.items()
+    )
+    return b"{" + b",\n".join(lines) + b"}\n"

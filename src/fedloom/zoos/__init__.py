@@ -1,0 +1,1 @@
+"""A model for every client: training them, their graph, and what they reveal."""

@@ -1,0 +1,98 @@
+"""One shard's models: trained, scored and written by a worker."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from fedloom.data.samples import Samples
+from fedloom.engine.world import World
+from fedloom.errors import Diverged
+from fedloom.models.model import Model
+from fedloom.models.sketch import similarities, sketch
+from fedloom.partitions.clients import Clients
+from fedloom.training.order import Order
+from fedloom.training.requests import Fit
+from fedloom.weights import Weights
+from fedloom.zoos.reader import shard_path, write_shard
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    variant: str
+    name: str
+    clients: Clients
+
+    def data(self, world: World) -> Samples:
+        return world.samples(self.clients.train, self.name)
+
+    def accuracy(self, world: World, weights: Weights) -> float:
+        """On its own test samples, or else on the test set's classes in its own shares."""
+        dataset, clients, module = world.dataset, self.clients, world.model.build(weights)
+        test = Samples.of(dataset.test, dataset.schema)
+        if self.name in clients.local_test:
+            test = Samples(dataset.train, clients.local_test[self.name], dataset.schema)
+        elif self.name in clients.group_test:
+            test = test[clients.group_test[self.name]]
+        elif test.y.ndim == 1:
+            shares = self.data(world).class_counts() / test.class_counts().clamp(min=1)
+            if own := test[shares[test.y] > 0]:
+                right = dataset.task.decode(world.logits(module, own)) == own.y
+                return float(np.average(right, weights=shares[own.y]))
+        return float((dataset.task.decode(world.logits(module, test)) == test.y).float().mean())
+
+
+def is_whole(folder: Path, number: int) -> bool:
+    try:
+        for kind in "models", "index":
+            with safetensors.safe_open(shard_path(folder, number, kind), "pt"):
+                pass
+    except (OSError, safetensors.SafetensorError):
+        return False
+    return True
+
+
+def train_shard(world: World, folder: Path, number: int, members: list[Member]) -> None:
+    start = world.model.initial
+    orders = [
+        Order(Fit(start, m.data(world)), world.train, world.key("zoo", m.id)) for m in members
+    ]
+    models = [trained.weights for trained in world.trainer.serve(orders)]
+    for member, weights in zip(members, models, strict=True):
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise Diverged(f"The model of client {member.id} diverged.")
+    changes = (weights.only(world.model.parameters) - start for weights in models)
+    described = [(sketch(change), traits(world.model, change)) for change in changes]
+    index = {
+        "sketches": torch.stack([each for each, _ in described]),
+        "traits": torch.stack([each for _, each in described]),
+        "accuracy": torch.tensor(
+            [m.accuracy(world, w) for m, w in zip(members, models, strict=True)]
+        ),
+        "counts": torch.stack([order.request.data.class_counts() for order in orders]),
+        "samples": torch.tensor([len(order.request.data) for order in orders]),
+    }
+    write_shard(shard_path(folder, number), {n: torch.stack([w[n] for w in models]) for n in start})
+    write_shard(shard_path(folder, number, "index"), index)
+
+
+def head_matrix(model: Model) -> str | None:
+    """The name of the head's weights, if they have a row for each class."""
+    name = f"{model.head_layer}.weight".removeprefix(".")
+    return name if name in model.parameters and len(model.initial[name]) == model.outputs else None
+
+
+def traits(model: Model, change: Weights) -> Tensor:
+    """For classifying models: how far each class's row has moved, and how alike the rows are."""
+    if (name := head_matrix(model)) is None:
+        return sketch(change)[:256]
+    rows = change[name].flatten(1)
+    lengths = rows.norm(dim=1)
+    shares = lengths**2 / (lengths**2).sum().clamp(min=1e-20)
+    alike = similarities(rows, rows).fill_diagonal_(0)
+    moments = [shares @ alike**power @ shares for power in (1, 2, 3)]
+    return torch.cat([lengths, torch.stack([*moments, rows.norm()])])
