@@ -35,8 +35,8 @@ else:
         "api": "audit compare demo export forget init partition predict reproduce run "
         "write_report zoo",
         "conformance": "check_method",
-        "engine.contract": "Batch BoundModel Collect Fit Forward Gradient Method Net Node Packed "
-        "Panel Phase Stage State Step Sum Trained Weights",
+        "engine.contract": "Alternative Batch BoundModel Collect Fit Forgotten Forward Gradient "
+        "Method Net Node Packed Panel Phase Stage State Step Sum Trained Weights",
         "errors": "InputError RunError",
         "listing": "catalogue",
         "experiment.predict": "Predictions",

@@ -2,7 +2,7 @@
 
 from fedloom.engine.channels import Collect, Sum
 from fedloom.engine.compressed import Packed
-from fedloom.engine.method import Method, Panel, Phase, Stage, State, Step
+from fedloom.engine.method import Alternative, Forgotten, Method, Panel, Phase, Stage, State, Step
 from fedloom.engine.net import Net
 from fedloom.engine.node import Node
 from fedloom.training.bound import Batch, BoundModel
@@ -10,10 +10,12 @@ from fedloom.training.requests import Fit, Forward, Gradient, Trained
 from fedloom.weights import Weights
 
 __all__ = [
+    "Alternative",
     "Batch",
     "BoundModel",
     "Collect",
     "Fit",
+    "Forgotten",
     "Forward",
     "Gradient",
     "Method",

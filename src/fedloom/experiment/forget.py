@@ -53,7 +53,7 @@ def forget(
         raise InputError("--out: choose a folder outside the source run, which is never changed")
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
-    forgotten, seconds = (None, 0.0) if mode == "retrain" else _by_the_method(old, client, mode)
+    forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
     assembly, record = _without(request, client, old, forgotten is not None, device)
     record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
     folder = RunFolder(out)
@@ -68,15 +68,17 @@ def forget(
         if forgotten is not None and not (out / "experiment.toml").exists():
             start = time.perf_counter()
             _seed(folder, assembly, forgotten, old.progress.rounds)
-            seconds += time.perf_counter() - start
+            seconds["writing"] = time.perf_counter() - start
     run = execute(assembly, out, observer, workers)
     if not (out / RECEIPT).exists():
         receipt = _receipt(source, run, client, mode, forgotten, assembly)
-        write_json(out / RECEIPT, receipt | {"seconds": seconds or run.summary["seconds"]})
+        write_json(
+            out / RECEIPT, receipt | {"seconds": seconds or {"training": run.summary["seconds"]}}
+        )
     return run
 
 
-def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, float]:
+def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, dict[str, float]]:
     world, progress = old.world, old.progress
     method, clock = world.method, world.clock(progress.rounds)[0]
     if not method.forgets():
@@ -85,12 +87,14 @@ def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, fl
             f"so '{mode}' cannot take one out. Use --mode retrain."
         )
     server = Node(world, SERVER, clock, progress.states.get(SERVER))
+    start = time.perf_counter()
     try:
         _ = server.state
     except OSError as error:
         raise InputError(f"The run's checkpoint cannot be read: {error}") from None
-    start = time.perf_counter()
-    return method.forget(server, client, mode == "exact"), time.perf_counter() - start
+    read = time.perf_counter()
+    forgotten = method.forget(server, client, mode == "exact")
+    return forgotten, {"reading": read - start, "forgetting": time.perf_counter() - read}
 
 
 def _without(
