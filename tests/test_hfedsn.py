@@ -181,3 +181,12 @@ def test_an_export_is_a_seed_and_bits_that_predict_reads(tmp_path, mask):
     program = torch.export.load(fedloom.export(run, tmp_path / "client.pt2", client=2))
     assert program.state_dict["network.head.weight"].flatten().tolist() == approx(expected)
     assert json.loads(about["model"])["name"] == "conv4"
+
+
+def test_with_the_clouds_scores_clients_agree_on_the_shared_layers():
+    for scores, agree in ("own", False), ("cloud", True):
+        engine = engine_of(small(method=HFedSNCounts(scores=scores)))
+        engine.round()
+        a, b = (o.predictor(engine.world) for o in owners(engine.world, engine.progress, "01"))
+        assert torch.equal(a.fc1.weight, b.fc1.weight) == agree
+        assert not torch.equal(a.head.weight, b.head.weight)

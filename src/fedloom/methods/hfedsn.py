@@ -39,7 +39,7 @@ class HFedSN(Method):
     topology = "hierarchy"
     personal = True
     defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 0.1, "train.batch_size": 64}
-    afterwards = ("mask",)
+    afterwards = ("mask", "scores")
 
     shared_layers: tuple[str, ...] | None = None
     """By default the convolutions, or with none, all but the head. [] trains alone."""
@@ -51,6 +51,8 @@ class HFedSN(Method):
     """Weights are plus or minus this over the root of their fan-in."""
     mask: Literal["threshold", "sample", "mean"] = "threshold"
     """The mask that predictions use."""
+    scores: Literal["own", "cloud"] = "own"
+    """Whose shared scores predictions use. With many small clients, the cloud's are less noisy."""
 
     belief = Collect()
     bits = Sum()
@@ -169,10 +171,16 @@ class HFedSN(Method):
             else scores
         )
 
+    def publish(self, server: Node) -> Any:
+        return server.state["belief"] if self.scores == "cloud" else None
+
+    def _predicting(self, client: Node) -> Weights:
+        return self._believing(client.state["scores"], client.published)
+
     def compact(self, node: Node) -> Masked | None:
         if self.mask == "mean":
             return None
-        scores = node.state["scores"]
+        scores = self._predicting(node)
         sample = self.mask == "sample"
         masks = (
             _sampled(scores.map(torch.sigmoid), node.key("mask"))
@@ -182,9 +190,8 @@ class HFedSN(Method):
         return Masked(node.common_key("frozen").seed, self.gain, masks)
 
     def predictor(self, node: Node) -> nn.Module:
-        """A client's own scores, as it last trained them."""
         masked = self.compact(node)
-        masks = masked.masks if masked else node.state["scores"].map(torch.sigmoid)
+        masks = masked.masks if masked else self._predicting(node).map(torch.sigmoid)
         return node.model.build(node.model.initial.only(masks) * masks)
 
     def panels(self, net: Net) -> list[Panel]:

@@ -46,7 +46,7 @@ def reproduce(
         raise InputError(f"--data: say which set it is, as in --data {sources[min(parts)]}=PATH")
     files = {name.lower(): path for name, path in files.items()}
     for name, part in parts.items():
-        scaled = study.paper_scale if scale == "paper" else {}
+        scaled = study.paper_scale if scale == "paper" and part.scales else {}
         local = files.get(sources[name], files.get(""))
         source = {} if local is None else {"data.source": local}
         experiment = read_experiment(part.file, {**part.overrides, **scaled, **source, **overrides})

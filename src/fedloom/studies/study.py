@@ -167,6 +167,8 @@ class StudyPart:
     """If not the study's."""
     paper_only: bool = False
     """Too large for ``--scale cpu``."""
+    scales: bool = True
+    """False if being small is its point, so that ``--scale paper`` changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,7 @@ class SplitPart:
     judge: Callable[[dict[str, Any]], list[dict[str, str]]]
     overrides: Mapping[str, Any]
     paper_only: bool = False
+    scales: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Fed-FBD: its cost in accuracy, whether it isolates an attacker, and what forgetting leaves."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -161,7 +162,10 @@ FEDFBD = Study(
             for source in _SETS
             for alpha in (None, 1.0, 0.25)
         },
-        **{f"samples-{n}": _accuracy("bloodmnist", 0.25, 6 * n) for n in (50, 150)},
+        **{
+            f"samples-{n}": replace(_accuracy("bloodmnist", 0.25, 6 * n), scales=False)
+            for n in (50, 150)
+        },
     },
     seeds=3,
     paper_scale={

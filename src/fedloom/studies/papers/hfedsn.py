@@ -1,5 +1,6 @@
 """H-FedSN: what masks save in each direction, what they cost, and whether sharing them helps."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ _FILE = Path(__file__).with_suffix(".toml")
 _MASKS = "hfedsn", "hfedsn-counts"
 _METHODS = "local", "masks-alone", *_MASKS, "hierfavg", "hier-fedper", "hier-topk", "fedcams"
 _UNTUNED: dict[str, Any] = {"tune": None, "variants": None}
+_ALL_SHARED = {"shared_layers": ["fc1", "head"], "scores": "cloud"}
 _SIMILAR = -0.02
 """The paper says "similar accuracy". We read that as within two points."""
 
@@ -34,6 +36,10 @@ def _accuracy(overrides: dict[str, Any], methods: tuple[str, ...] = _METHODS) ->
     return StudyPart(_FILE, methods, (*similar, *shared), overrides)
 
 
+def _small(overrides: dict[str, Any], methods: tuple[str, ...]) -> StudyPart:
+    return replace(_accuracy(overrides, methods), scales=False)
+
+
 _ABLATIONS: dict[str, dict[str, Any]] = {
     "plain-mean": {"reset_every": 1},
     "reset-5": {"reset_every": 5},
@@ -54,6 +60,20 @@ HFEDSN = Study(
                 "train.batch_size": 18,
                 "data.test_limit": 500,
                 "evaluate.every": 20,
+            },
+            _METHODS[:-2],
+        ),
+        "small-clients": _small(
+            {
+                "rounds": 25,
+                "data.train_limit": 1000,
+                "partition": {"kind": "iid", "clients": 50},
+                "topology.edges": [20, 10, 10, 5, 5],
+                "model": {"name": "mlp", "hidden": [64]},
+                "train.batch_size": 20,
+                "train.epochs": 2,
+                "evaluate.every": 25,
+                **{f"variants.{name}.method": _ALL_SHARED for name in _MASKS},
             },
             _METHODS[:-2],
         ),
