@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/fedloom demo
 
 test: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-weights: .venv/ready
 	$(BIN)/pytest -q -m weights

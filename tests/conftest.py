@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Otherwise each full garbage collection walks through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_the_step_follows_any_global_method_and_its_counts_are_true(tmp_path, me
     assert told["accuracy"] == pytest.approx([before[0], after[0]])
     assert told["recall"] == pytest.approx([before[1], after[1]])
     assert after[0] >= before[0] - 0.01 and after[1] > before[1]
-    file, x = fedloom.export(run, tmp_path / "out.safetensors"), np.ones((2, 1, 8, 8))
+    file, x = fedloom.export(run, tmp_path / "out.safetensors"), np.ones((2, 1, 8, 8), np.uint8)
     assert (fedloom.predict(file, x).probabilities == fedloom.predict(run, x).probabilities).all()
 
 
@@ -84,3 +84,13 @@ def test_the_bias_can_be_fitted_on_validation_shares_of_some_clients(tmp_path):
 def test_a_step_that_cannot_work_is_refused(settings, cause):
     with pytest.raises(InputError, match=cause):
         small(settings)
+
+
+def test_a_client_whose_logits_overflow_is_left_out(tmp_path):
+    x = np.random.default_rng(0).normal(size=(90, 4)).astype(np.float32)
+    clean = x.copy(), (x[:, 0] > 0).astype(int), np.arange(90) % 3
+    x[0] = 3e38
+    settings = {"partition": {"kind": "group"}, "data.schema": {"mean": [0], "std": [0.5]}}
+    data = {"train": (x, *clean[1:]), "test": clean}
+    run = run_small(tmp_path, settings | {"method.name": "class-bias"}, data=data)
+    assert run.summary["class_bias"]["samples"] == 60

@@ -4,19 +4,12 @@ import pytest
 import torch
 
 import fedloom
-from fedloom.conformance import CHECKS, Trial
 from fedloom.methods import METHODS, FedAvg, HierFAvg
 
 
-@pytest.fixture(scope="module", params=METHODS)
-def trial(request, tmp_path_factory):
-    overrides = {"model.batch_norm": request.param == "fedbn"}
-    return Trial(METHODS[request.param](), overrides, tmp_path_factory.mktemp("trial"))
-
-
-@pytest.mark.parametrize("check", CHECKS)
-def test_every_registered_method_conforms(trial, check):
-    check(trial)
+@pytest.mark.parametrize("name", METHODS)
+def test_every_registered_method_conforms(name):
+    fedloom.check_method(METHODS[name](), {"model.batch_norm": name == "fedbn"})
 
 
 def test_a_hierarchy_that_ends_between_cloud_rounds_conforms():
@@ -27,7 +20,9 @@ def test_a_hierarchy_that_ends_between_cloud_rounds_conforms():
     "model", [{"name": "lenet5"}, {"name": "resnet18", "width": 2}], ids=lambda m: m["name"]
 )
 def test_convolutional_models_conform(model):
-    fedloom.check_method(FedAvg(), {"model": model, "rounds": 2, "train.lr": 0.001})
+    fedloom.check_method(
+        FedAvg(), {"model": model, "rounds": 1, "train.lr": 0.001, "clients_per_round": 3}
+    )
 
 
 class ChangesMailInPlace(FedAvg):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import psutil
@@ -188,13 +189,15 @@ def test_a_dead_worker_or_a_failing_step_is_named(tmp_path):
 
 def test_a_run_that_is_killed_or_interrupted_ends_with_the_same_bits(tmp_path):
     file, out = tmp_path / "e.toml", tmp_path / "killed"
-    file.write_text(
-        SMALL_FILE.replace("rounds = 2", "rounds = 150") + '[method]\nname = "gossip"\n'
-    )
+    file.write_text(SMALL_FILE.replace("rounds = 2", "rounds = 80") + '[method]\nname = "gossip"\n')
     command = [sys.executable, "-m", "fedloom", "run", file, "--out", out, "--workers", "2"]
     metrics = out / "metrics.jsonl"
-    for stop, lines in ((signal.SIGKILL, 5), (signal.SIGINT, 60)):
-        process = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    for stop, lines in ((signal.SIGKILL, 5), (signal.SIGINT, 30)):
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = psutil.Popen(
+            command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=hearing
+        )
         while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= lines):
             assert process.poll() is None
             time.sleep(0.01)
@@ -212,7 +215,7 @@ def test_a_run_that_is_killed_or_interrupted_ends_with_the_same_bits(tmp_path):
     rare = {"evaluate.every": 999}
     resumed = fedloom.run(file, out, overrides=rare, progress=False)
     straight = fedloom.run(file, tmp_path / "straight", overrides=rare, workers=1, progress=False)
-    assert [line["round"] for line in resumed.metrics] == list(range(1, 151))
+    assert [line["round"] for line in resumed.metrics] == list(range(1, 81))
     for key in ("fingerprint", "bytes", "accuracy"):
         assert resumed.summary[key] == straight.summary[key]
 

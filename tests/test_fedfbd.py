@@ -188,3 +188,9 @@ def test_an_ensemble_averages_or_votes_and_a_broken_member_abstains():
     assert Ensemble(members, SingleLabel(2), vote=True)(None).argmax() == 1
     labels = Ensemble([Constant(1, 3), Constant(3, 3)], MultiLabel(2))(None).sigmoid()
     assert labels[0].tolist() == pytest.approx([0.625, 0.75])
+
+
+def test_a_ruined_group_does_not_stop_the_other(tmp_path):
+    attack = {"attack": {"kind": "scale", "strength": 1e30}, "clients_per_round": 3, "seed": 3}
+    run = run_small(tmp_path, SEALED | attack | {"rounds": 20, "evaluate.every": 20})
+    assert run.summary["left_out"] > 10 and run.summary["measures"]["colour_3_accuracy"] > 0.5

@@ -14,7 +14,7 @@ SITES = np.array(["Bergen", "Graz", "Lyon", "Oslo", "Porto", "Turku"])
 QUIET = {"progress": False, "workers": 1}
 
 
-def write_data(path, lyon="real"):
+def write_data(path, lyon="real", splits=("train", "test")):
     """Lyon's training and test samples are real, random, or deleted."""
     digits = load_digits()
     x, y = (15 * digits.images[:420]).astype(np.uint8), digits.target[:420].copy()
@@ -26,16 +26,17 @@ def write_data(path, lyon="real"):
     arrays = {
         f"{split}_{key}": values[rows & kept]
         for split, rows in (("train", ~test), ("test", test))
+        if split in splits
         for key, values in (("images", x), ("labels", y), ("groups", sites))
     }
     np.savez(path, **arrays)
     return path
 
 
-def trained(folder, method, lyon="real", **more):
+def trained(folder, method, lyon="real", splits=("train", "test"), **more):
     folder.mkdir(exist_ok=True)
     settings = {
-        "data": {"source": str(write_data(folder / "data.npz", lyon))},
+        "data": {"source": str(write_data(folder / "data.npz", lyon, splits))},
         "partition": {"kind": "group"},
         "method.name": method,
         "rounds": 5,
@@ -145,8 +146,12 @@ def test_the_users_code_moves_with_the_run(tmp_path):
     (tmp_path / "nets.py").unlink()
     new = fedloom.forget(source, tmp_path / "new", client="Oslo", **QUIET).path
     shutil.rmtree(source.path)
-    more = fedloom.run(new / "experiment.toml", new, overrides={"rounds": 6}, **QUIET)
-    assert more.summary["rounds"] == 6
+    new = new.rename(tmp_path / "moved")
+    for restart in False, True:
+        more = fedloom.run(
+            new / "experiment.toml", new, overrides={"rounds": 6}, restart=restart, **QUIET
+        )
+        assert len(fedloom.predict(more, np.zeros((3, 8, 8), np.uint8)).labels) == 3
 
 
 def test_refusals_write_nothing(tmp_path, cli):
@@ -183,3 +188,36 @@ def test_computed_scaling_rules_out_exact_forgetting(tmp_path):
         fedloom.forget(source, tmp_path / "new", client=0, data=data, **QUIET)
     run = fedloom.forget(source, tmp_path / "new", client=0, mode="replace", data=data, **QUIET)
     assert run.details["schema"] == source.details["schema"]
+    again = fedloom.forget(run, tmp_path / "again", client=1, mode="retrain", data=data, **QUIET)
+    assert again.details["schema"]["mean"] != source.details["schema"]["mean"]
+
+
+def test_a_drawn_test_split_carries_nothing_from_one_site_to_another(tmp_path):
+    found = set()
+    for lyon in "real", "random":
+        source = trained(tmp_path / lyon, "fedfbd-sealed", lyon, ["train"])
+        if lyon == "random":
+            write_data(tmp_path / lyon / "data.npz", "deleted", ["train"])
+        run = fedloom.forget(source, tmp_path / lyon / "new", client="Lyon", **QUIET)
+        found.add((run.summary["fingerprint"], run.summary["loss"]))
+    assert len(found) == 1 and "data has changed" in " ".join(run.receipt["statement"])
+
+
+def test_changed_data_that_would_be_dealt_anew_is_refused(tmp_path):
+    source = trained(tmp_path, "fedavg", partition={"kind": "iid"})
+    write_data(tmp_path / "data.npz", "deleted")
+    with pytest.raises(InputError, match="not what the run"):
+        fedloom.forget(source, tmp_path / "new", client=0, mode="retrain", **QUIET)
+
+
+def test_forgetting_the_colour_that_predicts_is_refused(tmp_path):
+    source = trained(tmp_path, "fedfbd-sealed", **{"method.prediction": "colour"})
+    with pytest.raises(InputError, match="colour 0 would be untrained"):
+        fedloom.forget(source, tmp_path / "new", client="Bergen", **QUIET)
+
+
+def test_the_receipt_counts_samples_that_other_clients_hold_too(tmp_path):
+    overlapping = {"kind": "modelnet-r", "clients": 3, "classes_per_client": 10}
+    source = run_small(tmp_path / "run", {"partition": overlapping})
+    run = fedloom.forget(source, tmp_path / "new", client=0, mode="retrain", **QUIET)
+    assert "of its samples too" in " ".join(run.receipt["statement"])

@@ -143,7 +143,7 @@ def test_the_prior_is_in_the_local_predictor_and_the_export_alone(tmp_path):
     for source in (run, tmp_path / "0.safetensors"):
         labels = fedloom.predict(source, images, client=0).probabilities.argmax(1)
         assert held[labels].all()
-    assert "leave that term out" in json.dumps(run.details["panels"])
+    assert "two predictors" in json.dumps(run.details["panels"])
 
 
 def test_the_prior_on_paper():

@@ -12,6 +12,7 @@ from torch import nn
 import fedloom
 from fedloom import InputError, Weights
 from fedloom.engine.node import Node
+from fedloom.engine.predictors import owners
 from fedloom.methods import HFedSN, HFedSNCounts, HierFAvg
 from fedloom.models.catalogue import ModelSettings
 
@@ -148,8 +149,17 @@ def test_weights_stay_frozen_at_their_two_values():
     assert torch.equal(trained[trained != 0], world.model.initial["conv2.weight"][trained != 0])
 
 
-def test_convolutional_masks_conform():
-    fedloom.check_method(HFedSNCounts(reset_every=3), CONV4)
+def test_convolutional_masks_conform(tmp_path):
+    # On whole-numbered pixels, weights of one size make exact ties, which rounding then breaks.
+    # Adam would blow up gradients that are only rounding.
+    rng = np.random.default_rng(0)
+    np.savez(
+        tmp_path / "x.npz",
+        train_inputs=rng.normal(size=(120, 1, 8, 8)),
+        train_labels=np.arange(120) % 3,
+    )
+    own = {"data": {"source": str(tmp_path / "x.npz")}, "rounds": 2, "train.optimizer": "sgd"}
+    fedloom.check_method(HFedSNCounts(reset_every=3), CONV4 | own)
 
 
 def test_masks_learn_sensor_windows_and_any_plain_network(tmp_path):

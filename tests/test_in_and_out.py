@@ -137,7 +137,7 @@ def test_init_never_overwrites(cli, home):
 
 
 def test_predictions_and_exports_are_the_model_that_was_evaluated(home):
-    settings = {"model": {"name": "resnet18", "width": 2}}
+    settings = {"model": {"name": "resnet18", "width": 2}, "train": {"lr": 0.01, "batch_size": 25}}
     run, test = run_small(home / "run", settings), small(settings).world.dataset.test
     predicted = fedloom.predict(run, test.inputs)
     assert np.mean(predicted.probabilities.argmax(1) == test.labels) == run.summary["accuracy"]

@@ -287,9 +287,9 @@ def test_the_latex_table_compiles(comparison, tmp_path):
     ("files", "message"),
     [
         ({}, "holds no finished run or comparison"),
-        ({"summary.json": '{"fedloom_split_format": 1}'}, "holds no finished run or comparison"),
+        ({"summary.json": '{"another_format": 1}'}, "holds no finished run or comparison"),
         ({"run.json": "{}"}, "The run in .* has not finished"),
-        ({"summary.json": '{"fedloom_comparison_format": 1}'}, "comparison in .* has not finished"),
+        ({"summary.json": '{"fedloom_comparison_format": 1}'}, "work in .* has not finished"),
         ({"summary.json": '{"fedloom_comparison_format": 2}'}, "Upgrade fedloom"),
         ({"run.json": "{}", "summary.json": '{"rou'}, "is damaged"),
     ],

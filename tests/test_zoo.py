@@ -110,3 +110,16 @@ def test_whole_networks_on_any_partition(tmp_path):
     assert (zoo["0"] - zoo["1"])["conv1.weight"].any()
     with pytest.raises(InputError, match="no finished zoo"):
         fedloom.Zoo(tmp_path / "models")
+
+
+def test_changed_embeddings_of_any_variant_and_a_learnt_schema_are_refused(tmp_path):
+    own = {"embedding.backbone": tmp_path / "own.npz", "partition.clients": 3}
+    own |= {"zoo.variants": ["modelnet-r", "modelnet-d"]}
+    np.savez(tmp_path / "own.npz", np.random.default_rng(0).normal(size=(10, 4)))
+    fedloom.zoo(EXPERIMENT, tmp_path / "zoo", overrides=own, **QUIET)
+    np.savez(tmp_path / "own.npz", np.random.default_rng(1).normal(size=(10, 4)))
+    with pytest.raises(InputError, match="rows changed"):
+        fedloom.zoo(EXPERIMENT, tmp_path / "zoo", overrides=own, **QUIET)
+    data = np.zeros((40, 1, 8, 8), np.uint8), np.array(["usual", "secret"] * 20)
+    with pytest.raises(InputError, match="would give it away"):
+        fedloom.zoo({"zoo": {"release": "private"}}, tmp_path / "other", data=data, **QUIET)

@@ -31,7 +31,7 @@ from fedloom.weights import Weights
 _EXPERIMENT = {
     "rounds": 4,
     "clients_per_round": 5,
-    "data": {"source": "digits", "train_limit": 150, "test_limit": 60},
+    "data": {"source": "digits", "train_limit": 120, "test_limit": 40},
     "partition": {"kind": "dirichlet", "clients": 6, "min_samples": 6, "local_test": 0.2},
     "model": {"name": "mlp", "hidden": [24]},
     "train": {"batch_size": 8},

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedloom.data.dataset import Array, Split
+from fedloom.data.dataset import Array, Rows, Split
 from fedloom.data.limits import MAX_CLASSES
 from fedloom.data.source import Source
 from fedloom.errors import InputError
@@ -148,3 +148,14 @@ def find_class(key: str, asked: str | int, classes: Sequence[str]) -> int:
     if isinstance(asked, int) and 0 <= asked < len(classes):
         return asked
     raise InputError(f"{key}: there is no class '{asked}'. {suggest(str(asked), classes)}")
+
+
+def rows_by_name(groups: Array) -> dict[str, Rows]:
+    """Spellings that differ only in case or spacing are one group, under its usual spelling."""
+    spellings, inverse, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    usual = {fold(str(spellings[i])): str(spellings[i]) for i in np.argsort(counts, kind="stable")}
+    names = natural_order(usual.values())
+    numbers = {fold(name): number for number, name in enumerate(names)}
+    owners = np.array([numbers[fold(str(spelling))] for spelling in spellings])[inverse]
+    rows = np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
+    return dict(zip(names, rows, strict=True))

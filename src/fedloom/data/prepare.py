@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.dataset import Dataset, Rows, Split, row_blocks, task_of
-from fedloom.data.labels import with_targets
+from fedloom.data.dataset import Array, Dataset, Rows, Split, row_blocks, task_of
+from fedloom.data.labels import fold, rows_by_name, with_targets
 from fedloom.data.schema import Schema
 from fedloom.data.settings import DataSettings
 from fedloom.data.source import Source
@@ -111,8 +111,11 @@ def _check_apart(splits: dict[str, Split], settings: DataSettings) -> None:
 
 def _made_test(train: Split, task: Task, settings: DataSettings, key: Key) -> tuple[Split, Split]:
     strata = task.strata(train.labels)
+    if train.groups is not None and len(
+        test := _by_site(train.groups, train.together, strata, settings, key)
+    ):
+        return train[test], train[np.setdiff1d(np.arange(len(train)), test)]
     if train.groups is not None:
-        # Each site then has test samples of its own.
         strata = np.unique(train.groups, return_inverse=True)[1] * (task.outputs + 1) + strata
     size = round(settings.test_share * len(train))
     test, rest = held_out(strata, size, train.together, key("test split").numpy())
@@ -124,6 +127,28 @@ def _made_test(train: Split, task: Task, settings: DataSettings, key: Key) -> tu
         )
         raise InputError(f"{cause}, so none can be held out for testing")
     return train[test], train[rest]
+
+
+def _by_site(
+    groups: Array, together: Array | None, strata: Rows, settings: DataSettings, key: Key
+) -> Rows:
+    """Each site holds out its own, so that no site's data decides another's split.
+
+    There are none if rows that must stay together span sites.
+    """
+    sites = rows_by_name(groups)
+    blocks = 0 if together is None else sum(len(np.unique(together[r])) for r in sites.values())
+    if together is not None and blocks > len(np.unique(together)):
+        return strata[:0]
+    test = [np.empty(0, np.int64)]
+    for name, rows in sites.items():
+        rng, own = (
+            key("test split", fold(name)).numpy(),
+            None if together is None else together[rows],
+        )
+        if size := int(settings.test_share * len(rows) + rng.random()):
+            test.append(rows[held_out(strata[rows], size, own, rng)[0]])
+    return np.sort(np.concatenate(test))
 
 
 def _agreed(dataset: Dataset, declared: Schema) -> Schema:

@@ -102,6 +102,8 @@ class Method(Settings):
     tasks: ClassVar[tuple[str, ...]] = ("single-label", "multi-label")
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults for ``[train]`` and ``[compression]``, by dotted key."""
+    contains_faults: ClassVar[bool] = False
+    """Whether some clients can go on while others give NaN. Then only all failing stops a run."""
     afterwards: ClassVar[tuple[str, ...]] = ()
     """The settings that only finishing steps and predictors read. A run may go on with others."""
 

@@ -190,7 +190,9 @@ class Engine:
         """One or two failing clients may be faulty. When no client trains well, the model is."""
         progress = self.progress
         progress.failing = [] if cursor.trained else sorted({*progress.failing, *cursor.left_out})
-        if cursor.left_out and len(progress.failing) >= min(3, len(self.world.topology.clients)):
+        everyone = len(self.world.topology.clients)
+        enough = everyone if self.world.method.contains_faults else min(3, everyone)
+        if cursor.left_out and len(progress.failing) >= enough:
             raise _diverged(clock, "every client's result is NaN or infinite")
 
 

@@ -103,7 +103,7 @@ def make_topology(
         if layout == "hierarchy":
             edges = {
                 edge: kept
-                for edge, its in _edges(roster, settings).items()
+                for edge, its in _edges(roster, settings, missing).items()
                 if (kept := tuple(name for name in its if name not in missing))
             }
             children = {SERVER: tuple(edges), **edges}
@@ -139,11 +139,11 @@ def _without(graph: Mapping[str, Names], gone: set[str]) -> Graph:
     }
 
 
-def _edges(clients: Names, settings: TopologySettings) -> dict[str, Names]:
+def _edges(clients: Names, settings: TopologySettings, missing: set[str]) -> dict[str, Names]:
     edges, count = settings.edges, len(clients)
     if isinstance(edges, dict):
         named = {e: find_clients(f"topology.edges.{e}", its, clients) for e, its in edges.items()}
-        return _named_edges(clients, {edge: tuple(its) for edge, its in named.items()})
+        return _named_edges(clients, {edge: tuple(its) for edge, its in named.items()}, missing)
     if isinstance(edges, int):
         if edges > count:
             raise InputError(f"topology.edges: {edges} edges are more than the {count} clients")
@@ -156,7 +156,7 @@ def _edges(clients: Names, settings: TopologySettings) -> dict[str, Names]:
     return {f"edge-{edge}": clients[start:stop] for edge, (start, stop) in enumerate(bounds)}
 
 
-def _named_edges(clients: Names, edges: dict[str, Names]) -> dict[str, Names]:
+def _named_edges(clients: Names, edges: dict[str, Names], missing: set[str]) -> dict[str, Names]:
     unplaced = dict.fromkeys(clients)
     for edge, names in edges.items():
         if edge == SERVER or not names:
@@ -165,6 +165,6 @@ def _named_edges(clients: Names, edges: dict[str, Names]) -> dict[str, Names]:
             if name not in unplaced:
                 raise InputError(f"topology.edges.{edge}: client '{name}' is listed twice")
             del unplaced[name]
-    if unplaced:
-        raise InputError(f"topology.edges: client '{next(iter(unplaced))}' is under no edge")
+    for name in (name for name in unplaced if name not in missing):
+        raise InputError(f"topology.edges: client '{name}' is under no edge")
     return edges

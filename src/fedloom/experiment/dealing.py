@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fedloom.data.dataset import Dataset
+from fedloom.data.labels import fold, rows_by_name
 from fedloom.data.sources import load_data
 from fedloom.embeddings.settings import EmbeddingSettings
 from fedloom.embeddings.vectors import as_features, class_means
@@ -25,6 +26,11 @@ def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Cl
         whole, partition, key("partition"), lambda: class_means(whole, embedding)
     )
     if partition.withdrawn:
+        groups = () if whole.train.groups is None else rows_by_name(whole.train.groups)
+        unseen = [str(n) for n in partition.withdrawn if fold(str(n)) not in map(fold, groups)]
+        if unseen and partition.kind == "group":
+            note = f"partition.withdrawn: the data has no rows of {', '.join(unseen)}."
+            whole = replace(whole, notes=(*whole.notes, note))
         kept, clients = remaining(whole, clients, partition)
         relearn = "columns" in whole.learnt
         dataset = (

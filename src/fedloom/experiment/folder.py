@@ -29,7 +29,6 @@ _PROGRESS = (
     "ledger.jsonl",
     "experiment.toml",
     "start.safetensors",
-    "code",
 )
 _RECORD, _LOCK, _SECRET = "run.json", ".lock", ".secret-key"
 
@@ -66,10 +65,18 @@ class RunFolder:
         if (self.path / _RECORD).exists():
             # Noise that two runs share could be cancelled by subtracting their models.
             self.remove(*RESULTS, *_PROGRESS, _SECRET)
+            if not any(
+                self.holds(record["settings"][table]["name"]) for table in ("model", "method")
+            ):
+                self.remove("code")
         versions = {name: version(name) for name in ("fedloom", "torch", "numpy", "safetensors")}
         record = {"fedloom_format": FORMAT, "versions": versions} | record
         write_json(self.path / _RECORD, record)
         return record
+
+    def holds(self, name: str) -> bool:
+        """Whether a setting names the folder's own copy of the user's code, as after `forget`."""
+        return Path(name).is_relative_to(self.path.absolute() / "code")
 
     def set_results_aside(self) -> None:
         """A run that goes on keeps its earlier result in ``previous`` until it has a new one."""

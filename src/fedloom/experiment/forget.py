@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedloom import usercode
 from fedloom.engine.method import Forgotten
 from fedloom.engine.node import Node
@@ -16,6 +18,7 @@ from fedloom.engine.topology import SERVER
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Assembly, Given, assemble
 from fedloom.experiment.checkpoints import Checkpoints
+from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RECEIPT, RunFolder
 from fedloom.experiment.observer import Observer
@@ -23,7 +26,7 @@ from fedloom.experiment.reopen import Reopened, reopen, save_recipe, with_presen
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.files import write_json
-from fedloom.partitions.clients import find_clients
+from fedloom.partitions.clients import Clients, find_clients
 
 FORMAT = 1
 _MODES = {
@@ -55,6 +58,7 @@ def forget(
     [client] = find_clients("--client", [request.client], old.world.clients.names)
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
     assembly, record = _without(request, client, old, forgotten is not None, device)
+    caveats = _caveats(request, client, assembly)
     record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
     folder = RunFolder(out)
     with folder.locked():
@@ -71,7 +75,7 @@ def forget(
             seconds["writing"] = time.perf_counter() - start
     run = execute(assembly, out, observer, workers)
     if not (out / RECEIPT).exists():
-        receipt = _receipt(source, run, client, mode, forgotten, assembly)
+        receipt = _receipt(source, run, client, mode, forgotten, caveats)
         write_json(
             out / RECEIPT, receipt | {"seconds": seconds or {"training": run.summary["seconds"]}}
         )
@@ -108,8 +112,12 @@ def _without(
         "links": latest.links and latest.links.model_dump(),
     }
     schema, computed = old.world.dataset.schema, Run(request.source).summary["scaling"] != "fixed"
+    # A scaling that `replace` has carried over is declared in the settings, but was computed.
+    computed |= record.get("computed_schema", False)
     if goes_on and computed:
         changes["data.schema"] = schema.model_dump(exclude_none=True)
+    elif record.get("computed_schema"):
+        changes["data.schema"] = {"classes": schema.classes}
     assembly = assemble(read_experiment(experiment, changes), request.given, device)
     world, digests = assembly.world, assembly.digests
     if goes_on and world.dataset.schema != schema:
@@ -125,7 +133,45 @@ def _without(
     return Assembly(experiment, world, digests), {
         "settings": record["settings"],
         "digests": digests,
+        "computed_schema": computed and goes_on,
     }
+
+
+def _caveats(request: Request, client: str, assembly: Assembly) -> list[str]:
+    """Refuses data that has changed, because other rows might then be the client's."""
+    experiment, record, _ = with_present_files(request.source, request.given, request.data)
+    world, details, found = assembly.world, Run(request.source).details, []
+    dataset, clients = split_data(experiment, request.given.data)
+    if dataset.digest() != record["digests"]["data"]:
+        counts = dict(zip(details["clients"], details["class_counts"], strict=True))
+        now = zip(
+            world.clients.names, world.clients.class_counts(world.dataset).tolist(), strict=True
+        )
+        if experiment.partition.kind != "group" or {**dict(now), client: counts[client]} != counts:
+            raise InputError(
+                f"The data is not what the run in {request.source} trained on. Restore it. Only in "
+                "a group partition may the client's own rows have changed or gone."
+            )
+        found.append(
+            "The data has changed. The other clients hold as many of each class as before."
+        )
+    elif shared := _shared_rows(clients, client):
+        found.append(f"Other clients hold {shared:,} of its samples too, and those are still used.")
+    if experiment.data.train_limit and experiment.partition.kind == "group":
+        found.append("data.train_limit drew from all sites, so its labels swayed the others' rows.")
+    if assembly.experiment.data.declared.std:
+        found.append(
+            "The schema is kept. If its scaling was computed from this client's data, as "
+            "`fedloom init` does, that trace remains."
+        )
+    return found
+
+
+def _shared_rows(clients: Clients, client: str) -> int:
+    alone = own = clients.train[client]
+    for name in (name for name in clients.names if name != client):
+        alone = alone[~np.isin(alone, clients.train[name])]
+    return len(own) - len(alone)
 
 
 def _at_first_launch(assembly: Assembly, record: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +202,7 @@ def _seed(folder: RunFolder, assembly: Assembly, forgotten: Forgotten, rounds: i
 
 
 def _receipt(
-    source: Run, run: Run, client: str, mode: str, forgotten: Forgotten | None, assembly: Assembly
+    source: Run, run: Run, client: str, mode: str, forgotten: Forgotten | None, caveats: list[str]
 ) -> dict[str, Any]:
     before, after = source.summary, run.summary
     text = [_MODES[mode].format(client), *([forgotten.text] if forgotten else [])]
@@ -165,11 +211,7 @@ def _receipt(
     if (source.path / RECEIPT).is_file():
         old = json.loads((source.path / RECEIPT).read_bytes())
         earlier = [*old["earlier"], {"client": old["client"], "mode": old["mode"]}]
-    if assembly.experiment.data.declared.std:
-        text.append(
-            "The schema is kept. If its scaling was computed from this client's data, as "
-            "`fedloom init` does, that trace remains."
-        )
+    text += caveats
     text.append(
         "The source run, and any model exported from it, still hold the client's influence. "
         "Delete them."
@@ -181,7 +223,7 @@ def _receipt(
         "statement": text,
         "source": {key: before[key] for key in ("fingerprint", "accuracy")},
         "result": {key: after[key] for key in ("fingerprint", "accuracy")},
-        "clients": list(assembly.world.clients.names),
+        "clients": run.details["clients"],
         "earlier": earlier,
         **(forgotten.evidence if forgotten else {}),
     }

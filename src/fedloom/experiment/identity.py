@@ -23,7 +23,7 @@ _FREE = (
 """Settings that may change when a run goes on. Files are compared by their content."""
 _CONTENT = {
     "data": "the data",
-    "partition": "the partition's file or embeddings",
+    "partition": "the clients' rows",
     "model": "the model's code",
     "start": "the starting weights (call torch.manual_seed before you build a module)",
     "method": "the method's code",

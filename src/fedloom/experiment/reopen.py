@@ -33,7 +33,7 @@ _START = "start.safetensors"
 def save_recipe(path: Path, experiment: Experiment, world: World) -> None:
     """Keep what the network is rebuilt from: the user's files, and the starting weights."""
     for section, name in (("model", experiment.model.name), ("method", experiment.method.name)):
-        if usercode.names_a_file(name) and not Path(name).is_relative_to(path.absolute() / "code"):
+        if usercode.names_a_file(name) and not RunFolder(path).holds(name):
             files = usercode.sources(f"{section}.name", name)
             for file, text in files.items():
                 copy = path / "code" / section / file.relative_to(next(iter(files)).parent)

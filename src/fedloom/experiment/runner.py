@@ -104,9 +104,10 @@ def _prepare(
             "Ask for at least as many, or use --restart."
         )
     folder.set_results_aside()
-    write_atomically(
-        folder.path / "experiment.toml", tomli_w.dumps(experiment.table(defaults=True))
-    )
+    table = experiment.table(defaults=True)
+    for section in (table[key] for key in ("model", "method") if folder.holds(table[key]["name"])):
+        section["name"] = str(Path(section["name"]).relative_to(folder.path.absolute()))
+    write_atomically(folder.path / "experiment.toml", tomli_w.dumps(table))
     # The stages keep the lengths that they had at the first launch.
     stages = stages_of(assembly.world.method, record["settings"]["rounds"])
     world = replace(assembly.world, stages=stages, secret=folder.secret())

@@ -11,6 +11,7 @@ import tomli_w
 
 from fedloom.data.catalogue import in_catalogue
 from fedloom.data.dataset import Dataset
+from fedloom.data.labels import rows_by_name
 from fedloom.data.samples import Samples
 from fedloom.data.sources import is_table, locate
 from fedloom.engine.scaling import moments, standardising
@@ -19,7 +20,6 @@ from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import assign, read_experiment
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
-from fedloom.partitions.given import rows_by_name
 
 _COMMENTS = {
     "clients_per_round": "drawn afresh in each round",

@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fedloom.data.dataset import Array, Dataset, Rows
-from fedloom.data.labels import fold, natural_order
+from fedloom.data.labels import fold, natural_order, rows_by_name
 from fedloom.data.stratify import held_out
 from fedloom.errors import InputError
 from fedloom.keys import Key
-from fedloom.partitions import given
 from fedloom.partitions.kinds import KINDS, Deal, Semantic
 from fedloom.partitions.modelnet import modelnet_clients
 from fedloom.partitions.settings import PartitionSettings
@@ -114,7 +113,7 @@ def make_clients(
     )
     group_test = {name: tests[name] for name in train if name in tests}
     if settings.kind.strip().lower() == "group" and dataset.test.groups is not None:
-        tests = {fold(name): rows for name, rows in given.rows_by_name(dataset.test.groups).items()}
+        tests = {fold(name): rows for name, rows in rows_by_name(dataset.test.groups).items()}
         group_test = {name: tests[fold(name)] for name in train if fold(name) in tests}
     empty = tuple(name for name in hands if name not in train)
     return Clients(train, validation, local_test, group_test, empty, roster, bases=bases)
@@ -124,7 +123,7 @@ def _dealt(
     kind: Deal, strata: Rows, together: Array | None, settings: PartitionSettings, key: Key
 ) -> dict[str, Rows]:
     """Rows that are kept together are dealt as one, by the class of the first."""
-    blocks = None if together is None else list(given.rows_by_name(together).values())
+    blocks = None if together is None else list(rows_by_name(together).values())
     labels = strata if blocks is None else strata[[rows[0] for rows in blocks]]
     if settings.clients > len(labels):
         units = "training samples" if blocks is None else "values of data.keep_together"

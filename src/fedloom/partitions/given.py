@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.dataset import Array, Dataset, Rows
-from fedloom.data.labels import fold, natural_order
+from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.labels import fold, natural_order, rows_by_name
 from fedloom.data.limits import check_size
 from fedloom.data.npz import read_npz
 from fedloom.errors import InputError
@@ -26,17 +26,6 @@ def group(dataset: Dataset, settings: PartitionSettings) -> dict[str, Rows]:
     if "" in hands:
         raise InputError(f"data: row {dataset.train.numbers[hands[''][0]]} has no group")
     return hands
-
-
-def rows_by_name(groups: Array) -> dict[str, Rows]:
-    """Spellings that differ only in case or spacing are one group, under its usual spelling."""
-    spellings, inverse, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    usual = {fold(str(spellings[i])): str(spellings[i]) for i in np.argsort(counts, kind="stable")}
-    names = natural_order(usual.values())
-    numbers = {fold(name): number for number, name in enumerate(names)}
-    owners = np.array([numbers[fold(str(spelling))] for spelling in spellings])[inverse]
-    rows = np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
-    return dict(zip(names, rows, strict=True))
 
 
 def file(dataset: Dataset, settings: PartitionSettings) -> dict[str, Rows]:

@@ -1,5 +1,6 @@
 """Carrying out a zoo in a folder: from the start, or from the shards that are there."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import dataclass, replace
@@ -106,13 +107,22 @@ def _assembled(
             "data.schema: a zoo's clients exchange nothing, so declare mean and std. "
             "`fedloom init` writes them."
         )
+    named = "classes" in world.dataset.learnt and not all(map(str.isdigit, world.dataset.classes))
+    if "private" in settings.release and (named or "columns" in world.dataset.learnt):
+        raise InputError(
+            "zoo.release: the classes or columns were read from the clients' data, and would give "
+            "it away. Declare them in data.schema, from public knowledge."
+        )
     variants = {assembly.experiment.partition.kind: world.clients}
     for other in (read_experiment(each, {"embedding.features": False}) for each in others):
         variants[other.partition.kind] = split_data(other, given.data)[1]
     for kind, clients in variants.items():
         prefix = f"{kind}/" * bool(others)
         members += [Member(prefix + name, kind, name, clients) for name in clients.names]
-    return replace(assembly, digests=assembly.digests | {"variants": " ".join(variants)}), members
+    rows = hashlib.sha256()
+    for member in members:
+        rows.update(member.id.encode() + member.clients.train[member.name].tobytes())
+    return replace(assembly, digests=assembly.digests | {"partition": rows.hexdigest()}), members
 
 
 def _claim(out: Path, assembly: Assembly, restart: bool) -> None:
@@ -120,9 +130,6 @@ def _claim(out: Path, assembly: Assembly, restart: bool) -> None:
     if (out / _RECORD).exists() and not restart:
         old = folder.read_json(_RECORD)
         found = differences(old["settings"], old["digests"], settings, assembly.digests, ())
-        found += ["zoo.variants changed"] * (
-            old["digests"]["variants"] != assembly.digests["variants"]
-        )
         if found:
             raise InputError(
                 f"{out} holds another zoo: {'; '.join(found)}. "

@@ -68,9 +68,12 @@ class _BiasStep(Method, BiasSettings):
         edge.send(self.candidates, [name for name in edge.children if name in chosen], offer)
 
     def count_hits(self, client: Node, last: bool) -> None:
-        client.send(self.hits, client.parent, self._counts(client, client.receive(self.candidates)))
+        offer = client.receive(self.candidates)
+        # A client whose logits were not finite has been left out, and has kept none.
+        if "model" in offer or "logits" in client.state:
+            client.send(self.hits, client.parent, self._counts(client, offer))
         if last:
-            del client.state["logits"]
+            client.state.pop("logits", None)
 
     def add_hits(self, edge: Node) -> None:
         if counts := edge.total(self.hits):

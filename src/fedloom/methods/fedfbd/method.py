@@ -47,6 +47,7 @@ class FedFBD(Method):
     """Clients take turns to write whole copies of the model, the colours, which then vote."""
 
     defaults: ClassVar = {"train.optimizer": "adam", "train.lr": 5e-4, "train.batch_size": 128}
+    contains_faults = True
     afterwards = ("prediction", "colour", "hybrids", "without")
 
     plan: Literal["paper", "sealed"] = "paper"
@@ -109,6 +110,11 @@ class FedFBD(Method):
             Phase(self.store, net.server, asked=asked),
         ]
 
+    def finish(self, net: Net) -> list[Phase]:
+        if any(colour[-1]["weights"] for colour in net.state["colours"]):
+            self._check_usable(net.state, net.roster)
+        return []
+
     def ship(self, server: Node, asked: dict[str, int]) -> None:
         for name, number in asked.items():
             shipped = self._shipped(server.state["plan"][name], number)
@@ -167,8 +173,12 @@ class FedFBD(Method):
 
     def forget(self, server: Node, client: str, exact: bool) -> Forgotten:
         if exact:
-            return forgetting.exactly(server.state, client)
-        return forgetting.by_replacing(server.state, client, server.round, blocks_of(server.model))
+            forgotten = forgetting.exactly(server.state, client)
+        else:
+            blocks = blocks_of(server.model)
+            forgotten = forgetting.by_replacing(server.state, client, server.round, blocks)
+        self._check_usable(forgotten.state, server.roster)
+        return forgotten
 
     def panels(self, net: Net) -> list[Panel]:
         return warehouse_panels(net.state)
@@ -197,6 +207,15 @@ class FedFBD(Method):
     def _plan(self, roster: Sequence[str]) -> dict[str, Place]:
         groups = ownership_groups(roster, self.groups if self.plan == "sealed" else 1)
         return make_plan(groups, self.colours)
+
+    def _check_usable(self, state: State, roster: Sequence[str]) -> None:
+        trained = {n for n, colour in enumerate(state["colours"]) if colour[-1]["weights"]}
+        if self.prediction == "colour" and self.colour not in trained:
+            raise InputError(
+                f"method.colour: colour {self.colour} would be untrained. Choose another"
+            )
+        if not trained - self._left_out(state["plan"], roster):
+            raise InputError("method.without: no trained colour would be left to predict with")
 
     def _shipped(self, place: Place, number: int) -> list[int]:
         """The colour to write, and then the references."""

@@ -190,7 +190,9 @@ class PKD(FedAvg):
 
     def panels(self, net: Net) -> list[Panel]:
         if not (groups := self.facts(net)["groups"]):
-            return [Panel("Groups", "No confused classes were found, so this run is FedAvg.")]
+            return [
+                Panel("Groups", "There are no groups of confused classes, so this run is FedAvg.")
+            ]
         rows: list[list[str | float]] = []
         for number, group in enumerate(groups, 1):
             scored = (net.results[f"group_{number}_{m}"] for m in ("expert", "warm", "final"))
