@@ -65,7 +65,7 @@ def _heatmap(panel: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(min(7, 3.2 + 0.3 * width), min(5, 1.5 + 0.25 * height)))
     axes, known = figure.subplots(), np.nan_to_num(values)
     reach = abs(known).max()
-    signed = {"cmap": "RdBu", "vmin": -reach, "vmax": reach} if known.min() < 0 else {}
+    signed = {"cmap": "RdBu", "vmin": -reach, "vmax": reach} if known.min() < 0 else {"vmin": 0}
     written = "" if width > 12 or height > 20 else ".0f" if 100 <= reach < 1e5 else ".2g"
     figure.colorbar(heatmap(axes, values, written, **signed), aspect=25)
     for axis, key, count in (axes.yaxis, "rows", height), (axes.xaxis, "columns", width):

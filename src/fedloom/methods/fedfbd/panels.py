@@ -41,8 +41,8 @@ def warehouse_panels(state: State) -> list[Panel]:
         Panel(
             "Lineage",
             "Data reaches a colour when its client writes it, or when a writer uses a reference "
-            "that the data has reached. The picture has the round in which that first happened, "
-            "and is blank where it never did. A colour's blocks share one lineage.",
+            "that the data has reached. The picture has a column for each client, with the "
+            "round in which that first happened. A colour's blocks share one lineage.",
             table=[["", "Owners", "Wrote it", "Reached it without writing"], *lineages],
             heatmap=[[v["lineage"].get(name) for name in clients] for v in trained.values()],
             rows=[f"Colour {number}" for number in trained],
