@@ -10,7 +10,7 @@ from support import engine_of, ledger_of, on_paper, points, run_small, small, st
 
 import fedloom
 from fedloom import InputError
-from fedloom.engine.graphs import mixing_rate
+from fedloom.engine.graphs import mixing_rate, read_links
 from fedloom.methods import DRDFL, DFedPGP, DisPFL, Gossip, GossipPrior
 
 GOSSIP = {"method.name": "gossip"}
@@ -189,3 +189,8 @@ def test_push_sum_keeps_its_mass_and_its_heads_at_home():
     assert sum(kept) + sum(mass for _, mass, _ in waiting) == approx(4)
     assert len(set(kept)) > 1
     assert {name for body, _, _ in waiting for name in body} == {"fc1.weight", "fc1.bias"}
+
+
+def test_a_header_can_put_the_receiver_first(tmp_path):
+    (tmp_path / "links.csv").write_text("Target,Source\n1,0\n")
+    assert read_links(tmp_path / "links.csv", ("0", "1")) == [("0", "1")]

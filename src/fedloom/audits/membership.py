@@ -40,7 +40,9 @@ def from_models(world: World, progress: Progress, members: dict[str, Samples]) -
             scores[attack].append(both)
     few = next(iter(pairs.values()))[0][:_CONTROL_SAMPLES]
     [(_, few_pair)] = _pairs(world, {"": few}, strangers)
-    [overfitted] = _trained(world, [few], steps=400, key=world.key("control"))
+    # Wrong labels can only be learnt by heart, however easy the classes are.
+    few_pair = _mislabelled(world, few_pair[0]), _mislabelled(world, few_pair[1])
+    [overfitted] = _trained(world, few_pair[:1], steps=400, key=world.key("control"))
     control = _scores(world, overfitted, few_pair, shadow)
     attacks = _separations(scores, world.key)
     controls = _separations({f"Control, by {k}": [v] for k, v in control.items()}, world.key)
@@ -109,6 +111,12 @@ def _pairs(
         if len(kept[0]):
             order = world.key("order").numpy().permutation(len(kept[0]))
             yield name, (own[kept[0][order]], others[kept[1][order]])
+
+
+def _mislabelled(world: World, samples: Samples) -> Samples:
+    test = Samples.of(world.dataset.test, world.dataset.schema)
+    drawn = world.key("wrong labels").numpy().integers(len(test), size=len(samples))
+    return samples.altered(labels=test[drawn].y.numpy())
 
 
 def _signals(world: World, model: nn.Module, samples: Samples) -> Tensor:

@@ -76,6 +76,7 @@ def read_links(path: Path, peers: Names) -> list[tuple[str, str]]:
     except UnicodeDecodeError:
         raise InputError(f"topology.graph: {path} is not UTF-8 text. Save it as UTF-8.") from None
     known, links = set(map(fold, peers)), list[tuple[str, str]]()
+    backwards = False
     for number, line in enumerate(lines, 1):
         bare = re.sub(r'"[^"]*"', "", line)
         separator = next((mark for mark in "\t;|," if mark in bare), " ")
@@ -84,6 +85,7 @@ def read_links(path: Path, peers: Names) -> list[tuple[str, str]]:
         cells = [cell.strip() for cell in row if cell.strip() not in ("", "{}")]
         named = [fold(cell) in known for cell in cells]
         heading = not links and not (any(named) if len(cells) == 2 else all(named[:2]))
+        backwards |= heading and len(cells) == 2 and fold(cells[0]) in ("to", "target", "receiver")
         if not cells or heading or line.lstrip().startswith("#"):
             continue
         where = f"topology.graph: {path}, line {number}"
@@ -91,7 +93,7 @@ def read_links(path: Path, peers: Names) -> list[tuple[str, str]]:
             raise InputError(f"{where}: a link is two clients' names, with no weight")
         if not all(named):
             find_clients(where, cells, peers)
-        links.append((cells[0], cells[1]))
+        links.append((cells[backwards], cells[not backwards]))
     if not links:
         raise InputError(f"topology.graph: no line of {path} names two clients, as in {peers[0]},…")
     return links
