@@ -212,6 +212,8 @@ def test_a_saving_is_judged_in_its_own_direction_and_shows_both():
     )
     assert (up["verdict"], both["verdict"]) == ("holds", "does not hold")
     assert up["ours"] == "250.0x up, 20.0x both ways"
+    peers = {name: figures | {"bytes_up": [0, 0]} for name, figures in methods.items()}
+    assert Saving("", "", "a", "b", 1, True).judge(peers)["ours"] == "20.0x both ways"
 
 
 @pytest.mark.parametrize(("scale", "part"), [("paper", "wisdm"), ("cpu", "ablations")])

@@ -40,7 +40,8 @@ _COMMENTS = {
 }
 _SCHEMA_COMMENT = """\
 # Declared here, so that the run computes nothing from the clients' data but its training.
-# These values were read from the data. Remove a key to have each run work it out."""
+# These values were read from the data. Remove a key to have each run work it out.
+# Privacy and forgetting do not cover them. For those, give values from public knowledge."""
 
 
 def write_starter(source: str, out: Path, overrides: Mapping[str, Any]) -> str:

@@ -121,7 +121,8 @@ class Saving:
         ratio = both if self.both_ways else up
         return vars(self) | {
             "measure": "bytes both ways" if self.both_ways else "bytes up",
-            "ours": "no result" if ratio is None else f"{up:.1f}x up, {both:.1f}x both ways",
+            "ours": ", ".join(f"{r:.1f}x {way}" for r, way in ((up, "up"), (both, "both ways")) if r)
+            or "no result",
             "verdict": "inconclusive"
             if ratio is None
             else "holds"
