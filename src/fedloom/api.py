@@ -130,6 +130,8 @@ def reproduce(
             paper, folder, scale, names, seeds, files, overrides or {}, runner
         ):
             parts[name] = part
+            if "skew" in part.summary:
+                _draw(Partition(part.path, part.summary))
             write_report(part)
     return parts
 
@@ -161,10 +163,8 @@ def partition(
     data: object = None,
 ) -> Partition:
     """Split the data as `run` would, and measure and draw the split."""
-    from fedloom.report.split import draw_partition
-
     split = write_partition(read_experiment(experiment, overrides), data, Path(out))
-    draw_partition(split)
+    _draw(split)
     if "modelnet" in split.summary:
         write_report(split.path)
     return split
@@ -280,6 +280,12 @@ def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:
     """A small comparison on the digits that come with scikit-learn. Nothing is downloaded."""
     file = Path(comparing.__file__).with_name("demo.toml")
     return compare(file, out, methods=_DEMO_METHODS, progress=progress)
+
+
+def _draw(split: Partition) -> None:
+    from fedloom.report.split import draw_partition
+
+    draw_partition(split)
 
 
 def _given(

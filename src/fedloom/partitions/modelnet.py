@@ -31,9 +31,12 @@ class Drawn(Mapping[str, Rows]):
         return {str(number): number for number in range(len(self.hands))}
 
     def __getitem__(self, name: str) -> Rows:
-        number, rng = self._numbers[name], self.key(name).numpy()
+        number = self._numbers[name]
         pools = [self.by_class[c] for c in self.hands[number]]
-        if self.turns is None:
+        if max(map(len, pools)) <= self.each:
+            rows = pools
+        elif self.turns is None:
+            rng = self.key(name).numpy()
             rows = [p if len(p) <= self.each else rng.permutation(p)[: self.each] for p in pools]
         else:
             starts = self.turns[number] * self.each

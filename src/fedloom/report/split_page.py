@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedloom.report.blocks import Block, Page, Plot, Table, Verdict
+from fedloom.report.blocks import Block, Link, Page, Plot, Table, Verdict
 from fedloom.report.comparison_page import claims_table
-from fedloom.report.split import split_figure
 from fedloom.report.style import COLOURS, GREY, WIDTH, legend, look
 from fedloom.report.text import skew
 
@@ -44,10 +43,9 @@ def verdict(found: dict[str, Any]) -> list[str]:
 
 
 def split_page(summary: dict[str, Any]) -> Page:
-    figure = split_figure(*(summary[k] for k in ("class_counts", "sizes", "clients", "classes")))
     sections: list[tuple[str, Sequence[Block]]] = [
         ("Claims", claims_table(summary.get("claims", []))),
-        ("The split", [Plot("split", figure, skew(summary))]),
+        ("The split", [skew(summary), Link("Who holds which classes", "split.png")]),
     ]
     if found := summary.get("modelnet"):
         sections = [

@@ -9,7 +9,7 @@ import numpy as np
 from fedloom.data.dataset import Array, Rows
 from fedloom.partitions.semantic import cosines
 
-_RESAMPLES, _MOST_PAIRED = 200, 5000
+_RESAMPLES, _MOST_PAIRED = 100, 5000
 Interval = dict[str, float]
 
 
@@ -76,10 +76,9 @@ def interval(values: Array) -> Interval:
 
 def bootstrapped(held: Array, figure: Callable[[Array], float], rng: Any) -> Interval:
     """Of a figure of the classes' occurrences: 1.96 deviations over resampled clients."""
-    times = (
-        rng.multinomial(len(held), np.full(len(held), 1 / len(held))) for _ in range(_RESAMPLES)
-    )
-    draws = [figure((each.astype(np.float32) @ held).astype(float)) for each in times]
+    drawn = rng.integers(len(held), size=(_RESAMPLES, len(held)))
+    times = np.stack([np.bincount(row, minlength=len(held)) for row in drawn]).astype(np.float32)
+    draws = [figure(occurrences) for occurrences in (times @ held).astype(float)]
     mean, reach = figure(held.sum(0, dtype=float)), 1.96 * float(np.std(draws))
     return {"mean": mean, "low": mean - reach, "high": mean + reach}
 

@@ -74,8 +74,9 @@ def _surveyed(experiment: Experiment, data: object, dataset: Dataset) -> dict[st
 
 def _listed(shares: Mapping[str, Rows], numbers: Rows) -> bytes:
     """Client by client, because thousands of overlapping ones would make too many objects."""
+    texts = np.array(list(map(str, numbers.tolist())), object)
     lines = (
-        f"{json.dumps(name)}:{json.dumps(numbers[rows].tolist(), separators=(',', ':'))}".encode()
+        f"{json.dumps(name)}:[{','.join(texts[rows].tolist())}]".encode()
         for name, rows in shares.items()
     )
     return b"{" + b",\n".join(lines) + b"}\n"

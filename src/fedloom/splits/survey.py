@@ -18,7 +18,7 @@ from fedloom.partitions.settings import PartitionSettings
 from fedloom.splits import measures
 
 _POSITIONS = {"R": 0.0, "D": 1.0, "S": -1.0}
-_PERMUTATIONS, _NULL_CLIENTS, _MAPPED = 100, 100, 200
+_PERMUTATIONS, _NULL_CLIENTS, _MAPPED = 100, 40, 150
 _QUANTILES = 0.05, 0.25, 0.5, 0.75, 0.95
 
 
@@ -39,7 +39,8 @@ def survey(
         coarse = np.array(dataset.superclasses)[present]
         yardsticks["superclasses"] = partial(measures.superclasses, coarse=coarse)
     own = {} if settings.position in _POSITIONS.values() else {"dial": settings.position}
-    held = _variants(means, settings, _POSITIONS | own, key)
+    clusters = Clusters.of(means, settings, key("clusters"))
+    held = _variants(clusters, settings, _POSITIONS | own, key)
     values = {name: {v: f(each) for v, each in held.items()} for name, f in yardsticks.items()}
     variants = {v: _of_variant(held[v], means, key("bootstrap")) for v in held}
     for name, by_variant in values.items():
@@ -59,7 +60,7 @@ def survey(
         "variants": variants,
         "pairs": pairs,
         "ordered": {name: _is_ordered({v: variants[v][name] for v in "DRS"}) for name in values},
-        "null": _null(means, settings, variants, key("null")),
+        "null": _null(clusters, settings, variants, key("null")),
         "oracles": {
             "occurrence_mean": settings.clients * share,
             "occurrence_deviation": (settings.clients * share * (1 - share)) ** 0.5,
@@ -85,9 +86,9 @@ def _second(dataset: Dataset, embedding: EmbeddingSettings, notes: list[str]) ->
 
 
 def _variants(
-    means: Array, settings: PartitionSettings, positions: dict[str, float], key: Key
+    clusters: Clusters, settings: PartitionSettings, positions: dict[str, float], key: Key
 ) -> dict[str, Array]:
-    clusters, held = Clusters.of(means, settings, key("clusters")), {}
+    means, held = clusters.means, {}
     for name, dial in positions.items():
         own = settings.model_copy(update={"kind": "modelnet-dial", "dial": dial})
         hands, _ = draw_classes(len(means), clusters, own, key("classes", str(dial)))
@@ -118,16 +119,19 @@ def _is_ordered(intervals: dict[str, measures.Interval]) -> bool:
 
 
 def _null(
-    means: Array, settings: PartitionSettings, variants: dict[str, Any], key: Key
+    clusters: Clusters, settings: PartitionSettings, variants: dict[str, Any], key: Key
 ) -> dict[str, Any]:
     """Splits are built from embeddings given to the wrong classes, and measured with the true."""
     few = settings.model_copy(update={"clients": min(settings.clients, _NULL_CLIENTS)})
-    # With no more axes than classes, every distance and angle is kept, and k-means is quick.
-    left, sizes, _ = np.linalg.svd(means, full_matrices=False)
+    # With no more axes than classes, every distance and angle is kept.
+    left, sizes, _ = np.linalg.svd(clusters.means, full_matrices=False)
     small, found = left * sizes, []
     for number in range(_PERMUTATIONS):
-        permuted = key(number).numpy().permutation(small)
-        held = _variants(permuted, few, _POSITIONS, key(number))
+        # k-means does not see whose embedding is whose, so its clusters move with them.
+        order = key(number).numpy().permutation(len(small))
+        held = _variants(
+            Clusters(small[order], clusters.labels[order]), few, _POSITIONS, key(number)
+        )
         found.append([measures.diversity(held[v], small).mean() for v in "DRS"])
     d, r, s = np.array(found).T
     real = {v: variants[v]["diversity"]["mean"] for v in "DRS"}

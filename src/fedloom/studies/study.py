@@ -121,7 +121,9 @@ class Saving:
         ratio = both if self.both_ways else up
         return vars(self) | {
             "measure": "bytes both ways" if self.both_ways else "bytes up",
-            "ours": ", ".join(f"{r:.1f}x {way}" for r, way in ((up, "up"), (both, "both ways")) if r)
+            "ours": ", ".join(
+                f"{r:.1f}x {way}" for r, way in ((up, "up"), (both, "both ways")) if r
+            )
             or "no result",
             "verdict": "inconclusive"
             if ratio is None

@@ -24,7 +24,7 @@ def _measures(found: dict[str, Any]) -> list[dict[str, str]]:
         verdict = "holds" if holds else "does not hold"
         return {
             "text": text,
-            "measure": "",
+            "measure": "splits",
             "published": published,
             "ours": ours,
             "verdict": verdict,
