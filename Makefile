@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-weights lint bench
+.PHONY: demo test test-remote test-weights lint bench
 
 demo: .venv/ready
 	$(BIN)/fedloom demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-remote: .venv/ready
+	$(BIN)/pytest -q -m remote -n 2 --dist loadgroup
 
 test-weights: .venv/ready
 	$(BIN)/pytest -q -m weights

@@ -15,6 +15,7 @@ from fedloom.engine.runtime import InProcess
 from fedloom.engine.topology import make_topology
 from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.file import read_experiment
+from fedloom.experiment.hosts import Host
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.runner import execute
 from fedloom.keys import Key
@@ -56,7 +57,7 @@ def small(overrides=None, world=None, **given):
 
 
 def run_small(out, overrides=None, world=None, observer=None, workers=1, **given):
-    return execute(small(overrides, world, **given), out, observer or Observer(), workers)
+    return execute(small(overrides, world, **given), out, observer or Observer(), Host(workers))
 
 
 def engine_of(assembly):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedloom.api import audit as audit
     from fedloom.api import compare as compare
     from fedloom.api import demo as demo
+    from fedloom.api import deploy as deploy
     from fedloom.api import export as export
     from fedloom.api import forget as forget
     from fedloom.api import init as init
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from fedloom.api import predict as predict
     from fedloom.api import reproduce as reproduce
     from fedloom.api import run as run
+    from fedloom.api import serve as serve
     from fedloom.api import write_report as write_report
     from fedloom.api import zoo as zoo
     from fedloom.conformance import check_method as check_method
@@ -32,11 +34,11 @@ if TYPE_CHECKING:
     from fedloom.zoos.reader import Zoo as Zoo
 else:
     _EXPORTS = {
-        "api": "audit compare demo export forget init partition predict reproduce run "
-        "write_report zoo",
+        "api": "audit compare demo deploy export forget init partition predict reproduce run "
+        "serve write_report zoo",
         "conformance": "check_method",
         "engine.contract": "Alternative Batch BoundModel Collect Fit Forgotten Forward Gradient "
-        "Method Net Node Packed Panel Phase Stage State Step Sum Trained Weights",
+        "Method Net Node Packed Panel Phase Stage State Step Sum Trained Uploads Weights",
         "errors": "InputError RunError",
         "listing": "catalogue",
         "experiment.predict": "Predictions",

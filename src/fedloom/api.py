@@ -1,7 +1,7 @@
 """Each command as one Python call."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from fedloom.audits import run as auditing
 from fedloom.audits.run import Audit
 from fedloom.audits.zoo import audit_zoo
 from fedloom.engine.method import Method
+from fedloom.errors import InputError
 from fedloom.experiment import export as exporting
 from fedloom.experiment import forget as forgetting
 from fedloom.experiment import predict as predicting
-from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.assemble import Given
 from fedloom.experiment.exported import read_exported
 from fedloom.experiment.file import ExperimentLike, read_experiment
+from fedloom.experiment.hosts import Host, RayHost
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import reopen
 from fedloom.experiment.results import Run
@@ -24,6 +26,9 @@ from fedloom.experiment.runner import execute
 from fedloom.experiment.starter import write_starter
 from fedloom.report.progress import ComparisonDisplay, ProgressDisplay, ZooDisplay
 from fedloom.report.text import printable
+from fedloom.sites import serving
+from fedloom.sites.flower import flower_host
+from fedloom.sites.writing import write_deployment
 from fedloom.splits.partition import Partition, write_partition
 from fedloom.studies import compare as comparing
 from fedloom.studies import reproduce as reproducing
@@ -48,6 +53,8 @@ def run(
     method: Method | None = None,
     workers: int | None = None,
     device: str = "auto",
+    runtime: str = "local",
+    address: Path | str | None = None,
     restart: bool = False,
     tensorboard: bool = False,
     progress: bool = True,
@@ -56,19 +63,20 @@ def run(
 
     ``experiment`` is a file's path, a dict of the same keys, or an `Experiment`. ``overrides`` has
     dotted keys, as in ``{"train.lr": 0.01}``. ``data``, ``model`` and ``method`` take the place
-    of the settings that name them, and are left unchanged.
+    of the settings that name them, and are left unchanged. ``runtime`` is local, ray or flower.
+    ``address`` is then Ray's head node, or the coordinator's folder of a deployment.
 
     Raises `InputError` for a mistake in the input, and `RunError` for a run that could not go on.
     """
     settings = read_experiment(experiment, overrides)
-    assembly = assemble(settings, Given(data, model, method), device)
-    with closing(ProgressDisplay()) as display:
+    with _host(runtime, address, workers, device) as host, closing(ProgressDisplay()) as display:
+        assembly = host.assemble(settings, Given(data, model, method))
         observer = display if progress else Observer()
         if tensorboard:
             from fedloom.report.tensorboard import log_to_tensorboard
 
             observer = log_to_tensorboard(observer, Path(out))
-        finished = execute(assembly, Path(out), observer, workers, restart)
+        finished = execute(assembly, Path(out), observer, host, restart)
     if not (finished.path / "report.html").exists():
         write_report(finished)
     return finished
@@ -86,6 +94,8 @@ def compare(
     model: nn.Module | None = None,
     workers: int | None = None,
     device: str = "auto",
+    runtime: str = "local",
+    address: Path | str | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Run methods or variants on the same splits and seeds. The first is the baseline.
@@ -94,8 +104,8 @@ def compare(
     """
     settings = read_experiment(experiment, overrides)
     names = methods.split(",") if isinstance(methods, str) else methods
-    with closing(ComparisonDisplay()) as display:
-        runner = Runner(Given(data, model), display if progress else Observer(), workers, device)
+    with _host(runtime, address, workers, device) as host, closing(ComparisonDisplay()) as display:
+        runner = Runner(Given(data, model), display if progress else Observer(), host)
         comparison = comparing.compare(
             settings, Path(out), names, seeds, grid or {}, runner, overrides or ()
         )
@@ -114,6 +124,8 @@ def reproduce(
     overrides: Mapping[str, Any] | None = None,
     workers: int | None = None,
     device: str = "auto",
+    runtime: str = "local",
+    address: Path | str | None = None,
     progress: bool = True,
 ) -> dict[str, Comparison]:
     """Run a study's headline part, the parts in ``only``, or with ``only=["all"]`` all of them.
@@ -124,8 +136,8 @@ def reproduce(
     folder, parts = Path(out or f"runs/{paper.lower()}"), {}
     files = data if isinstance(data, Mapping) else {} if data is None else {"": data}
     names = only.split(",") if isinstance(only, str) else only
-    with closing(ComparisonDisplay()) as display:
-        runner = Runner(Given(), display if progress else Observer(), workers, device)
+    with _host(runtime, address, workers, device) as host, closing(ComparisonDisplay()) as display:
+        runner = Runner(Given(), display if progress else Observer(), host)
         for name, part in reproducing.reproduce(
             paper, folder, scale, names, seeds, files, overrides or {}, runner
         ):
@@ -179,14 +191,18 @@ def zoo(
     model: nn.Module | None = None,
     workers: int | None = None,
     device: str = "auto",
+    runtime: str = "local",
+    address: Path | str | None = None,
     restart: bool = False,
     progress: bool = True,
 ) -> Zoo:
     """Train a model for each client and build their graph, or resume the zoo that is in ``out``."""
+    if runtime.strip().lower() == "flower":
+        raise InputError("--runtime: a zoo collects every client's model, so it is not for sites")
     settings, given = read_experiment(experiment, overrides), Given(data, model)
-    with closing(ZooDisplay()) as display:
+    with _host(runtime, address, workers, device) as host, closing(ZooDisplay()) as display:
         observer = display if progress else Observer()
-        built = zoos.build(settings, given, Path(out), observer, workers, device, restart)
+        built = zoos.build(settings, given, Path(out), observer, host, restart)
     write_report(built.path)
     return built
 
@@ -271,15 +287,56 @@ def forget(
     request = forgetting.Request(_folder(run), client, mode, *_given(data, model, method))
     with closing(ProgressDisplay()) as display:
         observer = display if progress else Observer()
-        finished = forgetting.forget(request, Path(out), observer, workers, device)
+        finished = forgetting.forget(request, Path(out), observer, Host(workers, device))
     write_report(finished)
     return finished
+
+
+def deploy(
+    experiment: ExperimentLike,
+    out: Path | str,
+    *,
+    sites: Sequence[str],
+    address: str,
+    control_port: int = 9093,
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write the folders of a coordinator and its sites. Returns the file that has their commands.
+
+    ``address`` is where the sites will reach the coordinator, as HOST:PORT.
+    """
+    file = str(Path(experiment).absolute()) if isinstance(experiment, Path | str) else "FILE"
+    names = sites.split(",") if isinstance(sites, str) else sites
+    settings = read_experiment(experiment, overrides)
+    write_deployment(settings, file, Path(out), names, address, control_port)
+    return Path(out) / "README.md"
+
+
+def serve(folder: Path | str, *, data: Path | str | None = None, device: str = "auto") -> None:
+    """Run a deployment's coordinator, or one of its sites on ``data``, until interrupted."""
+    source = None if data is None else Path(data)
+    serving.serve(Path(folder), source, device, lambda text: print(printable(text), flush=True))
 
 
 def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:
     """A small comparison on the digits that come with scikit-learn. Nothing is downloaded."""
     file = Path(comparing.__file__).with_name("demo.toml")
     return compare(file, out, methods=_DEMO_METHODS, progress=progress)
+
+
+def _host(
+    runtime: str, address: Path | str | None, workers: int | None, device: str
+) -> AbstractContextManager[Host]:
+    match runtime.strip().lower():
+        case "local" if address is None:
+            return closing(Host(workers, device))
+        case "local":
+            raise InputError("--address: this goes with --runtime ray or flower")
+        case "ray":
+            return closing(RayHost(str(address or "").strip(), workers, device))
+        case "flower":
+            return closing(flower_host(str(address or "")))
+    raise InputError(f"--runtime: choose local, ray or flower, not '{runtime}'")
 
 
 def _draw(split: Partition) -> None:

@@ -19,6 +19,7 @@ from fedloom.engine.runtime import InProcess
 from fedloom.engine.world import Pace, World
 from fedloom.experiment.assemble import Assembly, Given, assemble
 from fedloom.experiment.file import read_experiment
+from fedloom.experiment.hosts import Host
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
@@ -73,7 +74,7 @@ class Trial:
         return folder
 
     def run(self, assembly: Assembly, workers: int = 1, folder: Path | None = None) -> Run:
-        return execute(assembly, folder or self.folder(), Observer(), workers)
+        return execute(assembly, folder or self.folder(), Observer(), Host(workers))
 
     @cached_property
     def plain(self) -> Run:
@@ -129,7 +130,7 @@ def state_is_explicit(trial: Trial) -> None:
     folder, pace = trial.folder(), Pace(checkpoint_seconds=0, memory_budget=0, wave=3)
     while not (folder / "summary.json").exists():
         with suppress(_Crash):
-            execute(trial.assembly(pace=pace), folder, _CrashAtSecondSave(), workers=1)
+            execute(trial.assembly(pace=pace), folder, _CrashAtSecondSave(), Host(1))
     trial.expect_plain(
         Run(folder), "A resumed run ends differently. Is something kept outside node.state?"
     )
@@ -141,7 +142,10 @@ def more_rounds_go_on(trial: Trial) -> None:
     trial.run(trial.assembly(), folder=finished)
     with suppress(_Crash):
         execute(
-            trial.assembly(pace=Pace(checkpoint_seconds=0)), interrupted, _CrashAtSecondSave(), 1
+            trial.assembly(pace=Pace(checkpoint_seconds=0)),
+            interrupted,
+            _CrashAtSecondSave(),
+            Host(1),
         )
     runs = [trial.run(trial.assembly(more), folder=folder) for folder in (finished, interrupted)]
     _expect(

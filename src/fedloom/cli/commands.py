@@ -10,7 +10,7 @@ import typer
 
 import fedloom
 from fedloom.cli.printing import conclude, conclude_comparison, print_table
-from fedloom.errors import InputError, RunError
+from fedloom.errors import RunError
 from fedloom.report.text import printable, skew
 
 app = typer.Typer(
@@ -29,7 +29,10 @@ Assignments = Annotated[
 ]
 Workers = Annotated[int | None, typer.Option(help="Processes. By default, one for each core.")]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train.")]
-Runtime = Annotated[str, typer.Option(metavar="local", help="Where steps run.")]
+Runtime = Annotated[str, typer.Option(metavar="local|ray|flower", help="Where steps run.")]
+Address = Annotated[
+    str | None, typer.Option(help="Ray's head node, or for Flower the coordinator's folder.")
+]
 Folder = Annotated[Path, typer.Argument(help="A finished run's folder.")]
 Client = Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each has its own.")]
 Moved = Annotated[Path | None, typer.Option(metavar="PATH", help="The data, if it has moved.")]
@@ -69,13 +72,13 @@ def run(
     workers: Workers = None,
     device: Device = "auto",
     runtime: Runtime = "local",
+    address: Address = None,
     restart: Restart = False,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")
     ] = False,
 ) -> None:
     """Train. Run again, it resumes; with more rounds, it goes on."""
-    _check_runtime(runtime)
     overrides = _overrides(assignments)
     conclude(
         fedloom.run(
@@ -84,6 +87,8 @@ def run(
             overrides=overrides,
             workers=workers,
             device=device,
+            runtime=runtime,
+            address=address,
             restart=restart,
             tensorboard=tensorboard,
         )
@@ -98,6 +103,7 @@ def partition(
     workers: Annotated[int | None, typer.Option(hidden=True)] = None,
     device: Annotated[str, typer.Option(hidden=True)] = "auto",
     runtime: Annotated[str, typer.Option(hidden=True)] = "local",
+    address: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Split the data, and measure and draw the split, with no training."""
     split = fedloom.partition(file, out, overrides=_overrides(assignments))
@@ -117,15 +123,22 @@ def zoo(
     workers: Workers = None,
     device: Device = "auto",
     runtime: Runtime = "local",
+    address: Address = None,
     restart: Restart = False,
 ) -> None:
     """Train a model for each client, and build their graph. Run again, it resumes."""
     from fedloom.report.zoo_page import verdict
 
-    _check_runtime(runtime)
     overrides = _overrides(assignments)
     built = fedloom.zoo(
-        file, out, overrides=overrides, workers=workers, device=device, restart=restart
+        file,
+        out,
+        overrides=overrides,
+        workers=workers,
+        device=device,
+        runtime=runtime,
+        address=address,
+        restart=restart,
     )
     print(printable("\n".join([*verdict(built.summary), f"Report: {built.path / 'report.html'}"])))
 
@@ -145,11 +158,11 @@ def compare(
     workers: Workers = None,
     device: Device = "auto",
     runtime: Runtime = "local",
+    address: Address = None,
 ) -> None:
     """Run methods on the same splits and seeds, tuned alike."""
     from fedloom.experiment.file import parse_grid
 
-    _check_runtime(runtime)
     comparison = fedloom.compare(
         file,
         out,
@@ -159,6 +172,8 @@ def compare(
         overrides=_overrides(assignments),
         workers=workers,
         device=device,
+        runtime=runtime,
+        address=address,
     )
     conclude_comparison(comparison)
     cells = [cell.summary["methods"].values() for _, cell in comparison.cells()]
@@ -189,6 +204,8 @@ def reproduce(
     assignments: Assignments = None,
     workers: Workers = None,
     device: Device = "auto",
+    runtime: Runtime = "local",
+    address: Address = None,
 ) -> None:
     """Run a study, and print each claim beside what was measured."""
     from fedloom.studies.reproduce import claim_rows
@@ -205,6 +222,8 @@ def reproduce(
         overrides=_overrides(assignments),
         workers=workers,
         device=device,
+        runtime=runtime,
+        address=address,
     )
     for name, part in parts.items():
         count = len(part.summary.get("seeds", ()))
@@ -277,6 +296,35 @@ def audit(
     print(printable("\n".join([*done.summary["verdict"], f"Report: {done.path / 'report.html'}"])))
 
 
+@app.command()
+def deploy(
+    file: File,
+    out: Out,
+    sites: Annotated[str, typer.Option(metavar="A,B", help="The sites' names.")],
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where sites will reach the coordinator.")
+    ],
+    control_port: Annotated[int, typer.Option(help="The SuperLink's, on loopback.")] = 9093,
+    assignments: Assignments = None,
+) -> None:
+    """Write the keys, settings and commands for running between real sites."""
+    overrides, names = _overrides(assignments), sites.split(",")
+    commands = fedloom.deploy(
+        file, out, sites=names, address=address, control_port=control_port, overrides=overrides
+    )
+    print(printable(f"Wrote {out}. Each party's commands are in {commands}"))
+
+
+@app.command()
+def serve(
+    folder: Annotated[Path, typer.Argument(help="The coordinator's folder, or a site's.")],
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="A site's own data.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Run the coordinator or a site of a deployment, until interrupted."""
+    fedloom.serve(folder, data=data, device=device)
+
+
 @app.command("list")
 def list_everything() -> None:
     """Show the methods, models, partitions and data sets, with their settings."""
@@ -289,11 +337,6 @@ def list_everything() -> None:
                 value = "" if default is None else f" = {json.dumps(default)}"
                 print(f"  {'':{width}}    {key}{value}: {meaning}")
         print()
-
-
-def _check_runtime(runtime: str) -> None:
-    if runtime != "local":
-        raise InputError(f"--runtime: this version has only local, not '{runtime}'")
 
 
 def _overrides(assignments: list[str] | None) -> dict[str, Any]:

@@ -84,6 +84,11 @@ class Dataset:
     learnt: tuple[str, ...] = ()
     """The keys of the schema whose values were found by looking at all the clients' data."""
 
+    @classmethod
+    def without_samples(cls, schema: Schema) -> "Dataset":
+        empty = Split(np.empty((0, *(schema.shape or ())), np.float32), np.empty(0, np.int64))
+        return cls(empty, empty, None, schema)
+
     @property
     def classes(self) -> tuple[str, ...]:
         return self.schema.classes or ()

@@ -111,9 +111,7 @@ def _check_apart(splits: dict[str, Split], settings: DataSettings) -> None:
 
 def _made_test(train: Split, task: Task, settings: DataSettings, key: Key) -> tuple[Split, Split]:
     strata = task.strata(train.labels)
-    if train.groups is not None and len(
-        test := _by_site(train.groups, train.together, strata, settings, key)
-    ):
+    if train.groups is not None and len(test := _by_site(train, train.groups, task, settings, key)):
         return train[test], train[np.setdiff1d(np.arange(len(train)), test)]
     if train.groups is not None:
         strata = np.unique(train.groups, return_inverse=True)[1] * (task.outputs + 1) + strata
@@ -129,17 +127,15 @@ def _made_test(train: Split, task: Task, settings: DataSettings, key: Key) -> tu
     return train[test], train[rest]
 
 
-def _by_site(
-    groups: Array, together: Array | None, strata: Rows, settings: DataSettings, key: Key
-) -> Rows:
+def _by_site(train: Split, groups: Array, task: Task, settings: DataSettings, key: Key) -> Rows:
     """Each site holds out its own, so that no site's data decides another's split.
 
     There are none if rows that must stay together span sites.
     """
-    sites = rows_by_name(groups)
+    sites, together = rows_by_name(groups), train.together
     blocks = 0 if together is None else sum(len(np.unique(together[r])) for r in sites.values())
     if together is not None and blocks > len(np.unique(together)):
-        return strata[:0]
+        return np.empty(0, np.int64)
     test = [np.empty(0, np.int64)]
     for name, rows in sites.items():
         rng, own = (
@@ -147,7 +143,7 @@ def _by_site(
             None if together is None else together[rows],
         )
         if size := int(settings.test_share * len(rows) + rng.random()):
-            test.append(rows[held_out(strata[rows], size, own, rng)[0]])
+            test.append(rows[held_out(task.strata(train.labels[rows]), size, own, rng)[0]])
     return np.sort(np.concatenate(test))
 
 

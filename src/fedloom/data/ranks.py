@@ -33,6 +33,12 @@ class Ranks:
         counts = np.concatenate([self.counts, other.counts])[order]
         return Ranks(cells[order][starts], np.add.reduceat(counts, starts))
 
+    def is_sound(self, classes: int) -> bool:
+        """Whether `of` could have made it."""
+        inside = np.all((self.cells >= 0) & (self.cells < 2 * _BINS * classes))
+        rising = np.all(np.diff(self.cells) > 0)
+        return bool(self.cells.shape == self.counts.shape and inside and rising)
+
     def areas(self, classes: int) -> tuple[list[float | None], list[float | None]]:
         """AUC and average precision of each class against the rest, where it has both kinds."""
         aucs: list[float | None] = [None] * classes

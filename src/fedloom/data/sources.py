@@ -1,15 +1,18 @@
 """The choice of a reader for the data that an experiment names or is given."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from fedloom.data import huggingface
 from fedloom.data.arrays import from_arrays
 from fedloom.data.catalogue import CATALOGUE, in_catalogue, read_catalogued
-from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.dataset import Dataset, Rows, Split
 from fedloom.data.folders import folder_source
 from fedloom.data.idx import idx_files, read_idx
-from fedloom.data.labels import fold
+from fedloom.data.labels import fold, rows_by_name
 from fedloom.data.npz import read_npz
 from fedloom.data.objects import object_source
 from fedloom.data.prepare import prepare
@@ -34,6 +37,23 @@ def load_data(
         key,
         kept,
     )
+
+
+def load_site_data(settings: DataSettings, key: Key, site: str) -> Dataset:
+    """Where the data says whose its rows are, this site's. Otherwise all of them."""
+    source = _read(locate(settings.source), settings, needs_groups=False)
+    splits = {name: _own_rows(split, site) for name, split in source.splits.items()}
+    if not splits["train"] and (groups := source.splits["train"].groups) is not None:
+        hint = suggest(site, rows_by_name(groups))
+        raise InputError(f"data.group: {source.origin} has no training rows of '{site}'. {hint}")
+    return prepare(replace(source, splits=splits), settings, key)
+
+
+def _own_rows(split: Split, site: str) -> Split:
+    if split.groups is not None:
+        named = {fold(name): rows for name, rows in rows_by_name(split.groups).items()}
+        split = split[named.get(fold(site), np.empty(0, np.int64))]
+    return replace(split, groups=np.full(len(split), site))
 
 
 def locate(source: str | None) -> Path | str:
@@ -74,17 +94,17 @@ def _check_roles(settings: DataSettings) -> None:
         )
 
 
-def _read(data: object, settings: DataSettings) -> Source:
+def _read(data: object, settings: DataSettings, needs_groups: bool = True) -> Source:
     if is_table(data):
         # pandas is slow to import, and most runs do without it.
         from fedloom.data.tables import table_source
 
         _check_roles(settings)
-        return table_source(data, settings)
+        return table_source(data, settings, needs_groups)
     if is_huggingface(data):
         return huggingface.huggingface_source(data, settings)
     for key in _TABLE_KEYS:
-        if getattr(settings, key):
+        if getattr(settings, key) and (needs_groups or key != "group"):
             raise InputError(
                 f"data.{key}: this names a table's column, and the source is not a table. Arrays "
                 "have train_labels, train_groups and train_together; folders have their levels."

@@ -46,11 +46,12 @@ def encode(tree: Tree) -> bytes:
     return safetensors.torch.save(tensors | {"outline": _as_tensor(outline)})
 
 
-def decode(data: bytes) -> Tree:
+def decode(data: bytes, most_values: float = math.inf) -> Tree:
+    """``most_values`` bounds what packed and compressed tensors may grow into."""
     try:
         columns = safetensors.torch.load(data)
         outline = json.loads(columns.pop("outline").numpy().tobytes())
-        tree = _rebuild(outline, columns)
+        tree = _rebuild(outline, columns, [most_values])
     except Exception as error:
         raise CodecError(f"not an encoded tree: {error}") from error
     if any(len(column) for column in columns.values()):
@@ -139,7 +140,13 @@ def _flat(leaf: Any) -> Tensor:
     return torch.from_numpy(np.concatenate(planes))
 
 
-def _rebuild(outline: list[Any], columns: dict[str, Tensor]) -> Tree:
+def _rebuild(outline: list[Any], columns: dict[str, Tensor], room: list[float]) -> Tree:
+    def reserve(shape: list[int]) -> int:
+        room[0] -= (count := math.prod(shape))
+        if count < 0 or room[0] < 0:
+            raise ValueError("it would grow past the limit")
+        return count
+
     def cut(column: str, count: int) -> Tensor:
         if not 0 <= count <= len(columns[column]):
             raise ValueError("it is shorter than its outline")
@@ -147,7 +154,9 @@ def _rebuild(outline: list[Any], columns: dict[str, Tensor]) -> Tree:
         return head
 
     def unpack(bits: int, shape: list[int]) -> Tensor:
-        count = math.prod(shape)
+        count = reserve(shape)
+        if not 1 <= bits <= 31:
+            raise ValueError("it has no such packing")
         planes = cut("uint8", bits * -(-count // 8)).view(bits, -(-count // 8)).numpy()
         numbers = np.zeros(count, np.int32)
         for bit, plane in enumerate(planes):
@@ -158,16 +167,17 @@ def _rebuild(outline: list[Any], columns: dict[str, Tensor]) -> Tree:
     if kind in _TYPES:
         return cut(kind, math.prod(rest)).view(rest).clone()
     if kind in ("dict", "weights"):
-        items = {key: _rebuild(each, columns) for key, each in rest}
+        items = {key: _rebuild(each, columns, room) for key, each in rest}
         return Weights(items) if kind == "weights" else items
     if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_rebuild(each, columns) for each in rest)
+        return (list if kind == "list" else tuple)(_rebuild(each, columns, room) for each in rest)
     if kind == "bool":
         return unpack(1, rest).bool()
     if kind == "packed":
         return unpack(rest[0], rest[1:])
     if kind in KINDS:
-        return KINDS[kind].restore(tuple(rest[0][1]), *_rebuild(rest[1], columns))
+        reserve(rest[0][1])
+        return KINDS[kind].restore(tuple(rest[0][1]), *_rebuild(rest[1], columns, room))
     if kind == "plain":
         return rest[0]
     return cut(_NAMES[_NUMBERS[kind]], 1).item()

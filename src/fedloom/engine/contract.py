@@ -2,7 +2,17 @@
 
 from fedloom.engine.channels import Collect, Sum
 from fedloom.engine.compressed import Packed
-from fedloom.engine.method import Alternative, Forgotten, Method, Panel, Phase, Stage, State, Step
+from fedloom.engine.method import (
+    Alternative,
+    Forgotten,
+    Method,
+    Panel,
+    Phase,
+    Stage,
+    State,
+    Step,
+    Uploads,
+)
 from fedloom.engine.net import Net
 from fedloom.engine.node import Node
 from fedloom.training.bound import Batch, BoundModel
@@ -29,5 +39,6 @@ __all__ = [
     "Step",
     "Sum",
     "Trained",
+    "Uploads",
     "Weights",
 ]

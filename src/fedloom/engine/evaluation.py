@@ -16,16 +16,19 @@ from fedloom.data.tasks import Metrics, Tally, mean_of_known
 from fedloom.engine.agreement import disagreement
 from fedloom.engine.codec import encoded_size
 from fedloom.engine.measures import alternatives, probes
-from fedloom.engine.predictors import Owner, for_each, logits_of, owners
+from fedloom.engine.method import Panel
+from fedloom.engine.node import Node
+from fedloom.engine.predictors import Owner, fingerprint, for_each, logits_of, owners
 from fedloom.engine.rounds import Progress
 from fedloom.engine.runtime import Runtime
 from fedloom.engine.world import World
+from fedloom.keys import seeded
 from fedloom.settings import Settings
 from fedloom.training.trainer import even_pieces
 
 Held = Literal["test", "validation"]
 Metric = Literal["accuracy", "local_accuracy", "worst_class_accuracy", "auc", "average_precision"]
-_SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB = 1024, 64
+_SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB, _EXHIBITED = 1024, 64, 1000
 _OF_ALTERNATIVES = "accuracy", "worst_class_accuracy", "auc"
 
 
@@ -51,6 +54,13 @@ class Scores:
     measures: dict[str, float] = field(default_factory=dict)
     """Figures that only some runs have."""
     alternatives: dict[str, Metrics] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    """The sites that these figures lack, each with the reason."""
+
+    def measure_alternatives(self) -> None:
+        for name, metrics in self.alternatives.items():
+            keys = (key for key in _OF_ALTERNATIVES if metrics.get(key) is not None)
+            self.measures |= {f"{name}_{key}": metrics[key] for key in keys}
 
 
 class Evaluator:
@@ -63,10 +73,30 @@ class Evaluator:
             self.clients = tuple(names[i] for i in sorted(drawn))
 
     @property
-    def has_validation(self) -> bool:
-        return bool(self._world.dataset.validation or self._world.clients.validation)
+    def notes(self) -> list[str]:
+        sampled = len(self.clients) < len(self._world.clients.names)
+        return [f"The figures are means over a sample of {len(self.clients)} clients."] * sampled
 
-    def score(self, progress: Progress, held: Held, last: bool = True) -> Scores:
+    def scores(self, progress: Progress, last: bool) -> dict[Held, Scores]:
+        return {held: self._score(progress, held, last) for held in held_kinds(self._world)}
+
+    def fingerprint(self, progress: Progress) -> str:
+        return fingerprint(self._world, self._runtime, progress)
+
+    def holdings(self) -> dict[str, Any]:
+        sizes = [len(rows) for rows in self._world.clients.train.values()]
+        return {"sizes": sizes, "class_counts": self._class_counts.tolist()}
+
+    def exhibits(self, progress: Progress) -> list[Panel]:
+        world, key = self._world, self._world.key("exhibits")
+        # The size of a client's second largest class says whether it has classes to tell apart.
+        name = world.clients.names[int(np.sort(self._class_counts)[:, -2:][:, 0].argmax())]
+        client = Node(world, name, world.clock(progress.rounds)[0], progress.states.get(name))
+        samples = held_samples(world, "test").shuffled(key)[:_EXHIBITED]
+        with seeded(key):
+            return world.method.exhibits(client, samples)
+
+    def _score(self, progress: Progress, held: Held, last: bool) -> Scores:
         world = self._world
         absent = world.topology.absent(progress.rounds)
         late = [name for name in world.topology.joins if name in world.clients.train]
@@ -77,7 +107,7 @@ class Evaluator:
         scores = (
             self._personal(models, held) if world.method.personal else self._one(models[0], held)
         )
-        if _shares(world, held):
+        if held_shares(world, held):
             own = "local_test" if world.clients.local_test else "group test samples"
             scores.local_source = own if held == "test" else "validation"
         elif not scores.local:
@@ -91,9 +121,7 @@ class Evaluator:
             scores.measures, scores.traffic = scores.measures | measured, scores.traffic + traffic
         elif held == "test":
             scores.alternatives = alternatives(world, self._runtime, models[0], last)
-            for name, metrics in scores.alternatives.items():
-                keys = (key for key in _OF_ALTERNATIVES if metrics.get(key) is not None)
-                scores.measures |= {f"{name}_{key}": metrics[key] for key in keys}
+            scores.measure_alternatives()
         if held == "test":
             scores.measures |= probes(world, self._runtime, models)
         return scores
@@ -104,11 +132,11 @@ class Evaluator:
 
     def _one(self, server: Owner, held: Held) -> Scores:
         world, task = self._world, self._world.dataset.task
-        starts = range(0, len(_whole(world, held)), _SAMPLES_IN_A_JOB)
+        starts = range(0, len(held_samples(world, held)), _SAMPLES_IN_A_JOB)
         tallies = for_each(world, self._runtime, _tally, [(server, held, at) for at in starts])
         tally = reduce(operator.add, tallies)
         scores = Scores(task.metrics(tally), tally.confusion)
-        if names := list(_shares(world, held)):
+        if names := list(held_shares(world, held)):
             groups = even_pieces(names, -(-len(names) // _CLIENTS_IN_A_JOB))
             for local in for_each(
                 world, self._runtime, _local, [(server, held, g) for g in groups]
@@ -143,7 +171,12 @@ def _mean(values: list[Any]) -> Any:
     return mean_of_known(values)
 
 
-def _whole(world: World, held: Held) -> Samples:
+def held_kinds(world: World) -> tuple[Held, ...]:
+    has_validation = world.dataset.validation or world.clients.validation
+    return ("test", "validation") if has_validation else ("test",)
+
+
+def held_samples(world: World, held: Held) -> Samples:
     dataset = world.dataset
     if split := dataset.test if held == "test" else dataset.validation:
         return Samples.of(split, dataset.schema)
@@ -151,13 +184,13 @@ def _whole(world: World, held: Held) -> Samples:
     return Samples(dataset.train, rows, dataset.schema)
 
 
-def _shares(world: World, held: Held) -> Mapping[str, Any]:
+def held_shares(world: World, held: Held) -> Mapping[str, Any]:
     clients = world.clients
     return clients.local_test or clients.group_test if held == "test" else clients.validation
 
 
-def _accuracy_on_own(world: World, module: torch.nn.Module, held: Held, name: str) -> float:
-    shares, dataset = _shares(world, held), world.dataset
+def accuracy_on_own(world: World, module: torch.nn.Module, held: Held, name: str) -> float:
+    shares, dataset = held_shares(world, held), world.dataset
     split = dataset.test if shares is world.clients.group_test else dataset.train
     samples = Samples(split, shares[name], dataset.schema)
     right = dataset.task.decode(logits_of(module, samples, world)) == samples.y
@@ -166,7 +199,7 @@ def _accuracy_on_own(world: World, module: torch.nn.Module, held: Held, name: st
 
 def _tally(world: World, item: tuple[Owner, Held, int]) -> Tally:
     server, held, start = item
-    samples = _whole(world, held)[start : start + _SAMPLES_IN_A_JOB]
+    samples = held_samples(world, held)[start : start + _SAMPLES_IN_A_JOB]
     return world.dataset.task.tally(logits_of(server.predictor(world), samples, world), samples.y)
 
 
@@ -177,28 +210,28 @@ def _overlap(world: World, names: list[str]) -> bool:
 
 def _local(world: World, item: tuple[Owner, Held, list[str]]) -> dict[str, float]:
     server, held, names = item
-    module, shares = server.predictor(world), _shares(world, held)
+    module, shares = server.predictor(world), held_shares(world, held)
     if shares is world.clients.group_test and _overlap(world, names):
-        test = _whole(world, "test")
+        test = held_samples(world, "test")
         right = world.dataset.task.decode(logits_of(module, test, world)) == test.y
         return {
             name: int(right[shares[name]].sum()) / right[shares[name]].numel() for name in names
         }
-    return {name: _accuracy_on_own(world, module, held, name) for name in names}
+    return {name: accuracy_on_own(world, module, held, name) for name in names}
 
 
 def _own_scores(world: World, item: tuple[Owner, Held]) -> Scores:
     client, held = item
-    task, samples, node = world.dataset.task, _whole(world, held), client.node(world)
+    task, samples, node = world.dataset.task, held_samples(world, held), client.node(world)
     module = client.predictor(world)
     tally = task.tally(logits_of(module, samples, world), samples.y)
     scores = Scores(task.metrics(tally), tally.confusion)
     scores.traffic = encoded_size((scores.metrics, torch.from_numpy(tally.confusion)))
     local = world.method.local_predictor(node)
     module = module if local is None else local.eval()
-    if client.name in _shares(world, held):
-        scores.local[client.name] = _accuracy_on_own(world, module, held, client.name)
-    elif not _shares(world, held):
+    if client.name in held_shares(world, held):
+        scores.local[client.name] = accuracy_on_own(world, module, held, client.name)
+    elif not held_shares(world, held):
         if local is not None:
             tally = task.tally(logits_of(module, samples, world), samples.y)
         per_class = (scores.metrics if local is None else task.metrics(tally))["per_class_accuracy"]

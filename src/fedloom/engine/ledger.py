@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedloom.engine.steps import Sent
-from fedloom.engine.topology import Topology
+from fedloom.engine.topology import Direction, Topology
 
 
 class Ledger:
@@ -13,6 +13,7 @@ class Ledger:
         self._topology, self._write = topology, write
         self._links: dict[str, int] = totals.setdefault("links", {})
         self._nodes: dict[str, list[int]] = totals.setdefault("nodes", {})
+        self._relayed: dict[str, int] = totals.setdefault("relayed", {})
 
     def charge(self, round: int, sender: str, sent: Sent) -> None:
         """A broadcast is charged once for each recipient."""
@@ -24,6 +25,18 @@ class Ledger:
             self._nodes.setdefault(sender, [0, 0])[0] += size
             self._nodes.setdefault(receiver, [0, 0])[1] += size
             self._write(f'{start[:-1]}, "to": {json.dumps(receiver)}}}')
+
+    def relay(self, round: int, purpose: str, site: str, direction: Direction, size: int) -> None:
+        """What was really carried to or from a site. It is no part of the method's own bytes."""
+        self._relayed[direction] = self._relayed.get(direction, 0) + size
+        ends = dict(
+            zip(("from", "to") if direction == "up" else ("to", "from"), (site, None), strict=True)
+        )
+        line = {"round": round, "channel": purpose, "bytes": 0, "relayed": size}
+        self._write(json.dumps(line | ends))
+
+    def relayed(self) -> dict[str, int]:
+        return {"up": 0, "down": 0} | self._relayed | {"total": sum(self._relayed.values())}
 
     def totals(self) -> dict[str, int]:
         totals = {"up": 0, "down": 0, "peer": 0}

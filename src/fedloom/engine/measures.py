@@ -1,11 +1,14 @@
 """Test figures that only some runs have: a method's other models, and a part's own samples."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 from fedloom.data.samples import Samples
-from fedloom.data.tasks import Metrics
+from fedloom.data.tasks import Metrics, Tally
+from fedloom.engine.method import Alternative
 from fedloom.engine.predictors import Owner, for_each, logits_of
 from fedloom.engine.runtime import Runtime
 from fedloom.engine.world import World
@@ -33,14 +36,23 @@ def _test(world: World) -> Samples:
 def _alternative(world: World, item: tuple[Owner, str, bool]) -> Metrics:
     server, name, last = item
     alternative = world.method.alternatives(server.node(world), last)[name]
-    task, test, classes = world.dataset.task, _test(world), torch.tensor(alternative.classes)
+    return alternative_metrics(world, alternative_tally(world, alternative), alternative.classes)
+
+
+def alternative_tally(world: World, alternative: Alternative) -> Tally | None:
+    """``None`` if the test set has no sample of its classes."""
+    test, classes = _test(world), torch.tensor(alternative.classes)
     if len(classes) and not len(test := test[torch.isin(test.y, classes)]):
-        return {}
+        return None
     logits = logits_of(alternative.build().eval(), test, world).nan_to_num()
     if len(classes):
-        right = classes[logits[:, classes].argmax(1)] == test.y
-        return {"accuracy": int(right.sum()) / len(right)}
-    return task.metrics(task.tally(logits, test.y))
+        logits = F.one_hot(classes[logits[:, classes].argmax(1)], logits.shape[1]).float()
+    return world.dataset.task.tally(logits, test.y)
+
+
+def alternative_metrics(world: World, tally: Tally | None, classes: Sequence[int]) -> Metrics:
+    metrics = world.dataset.task.metrics(tally) if tally else {}
+    return {"accuracy": metrics["accuracy"]} if classes and metrics else metrics
 
 
 def _probes(world: World) -> dict[str, Samples]:

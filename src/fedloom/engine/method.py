@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 Step = Generator[Request, Any, None]
 """The return type of a step that yields requests."""
+Uploads = dict[Channel, Tree]
+COUNTS = range(1, 1 << 40)
+"""In `Method.uploads`, a number of samples."""
 
 
 class Phase:
@@ -133,6 +136,14 @@ class Method(Settings):
     def shared(self, model: Model) -> tuple[str, ...]:
         """The names of the weights that clients' updates hold."""
         return tuple(model.initial)
+
+    def uploads(self, client: "Node") -> Uploads:
+        """By channel, an example of what a client sends. Real sites' mail is checked against it.
+
+        ``client`` has its mail, and neither data nor an earlier state. In an example, a ``range``
+        stands for one of its numbers, and whole-number keys may be left out.
+        """
+        return {}
 
     def server_state(self, server: "Node") -> State:
         return {}

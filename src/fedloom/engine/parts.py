@@ -36,7 +36,7 @@ class Part(Settings):
         return None
 
     def attends(self, node: "Node") -> bool:
-        """Whether a client runs its steps in this round. If not, its state stays as it was."""
+        """Whether a client runs its steps in this round. The coordinator asks, with no state."""
         return True
 
     def data(self, world: "World", client: str, samples: Samples) -> Samples:

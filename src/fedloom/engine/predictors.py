@@ -1,7 +1,7 @@
 """The models that a run's state stands for, and their fingerprint."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -62,7 +62,7 @@ def for_each(
     world: World, runtime: Runtime, function: Callable[[World, Any], T], items: Sequence[Any]
 ) -> Iterator[T]:
     """``function(world, item)`` for each item, in order, on all workers."""
-    for wave in waves(world, items, runtime.workers):
+    for wave in waves(world, items, runtime):
         shares = even_pieces([items[i] for i in wave], runtime.workers)
         for results in runtime.map([_ForEach(function, share) for share in shares]):
             yield from results
@@ -77,13 +77,15 @@ def logits_of(module: nn.Module, samples: Samples, world: World) -> Tensor:
 def fingerprint(world: World, runtime: Runtime, progress: Progress) -> str:
     """SHA-256 of the one model's tensors, or of the clients' own hashes in order."""
     everyone = owners(world, progress, world.clients.names)
-    hashes = list(for_each(world, runtime, _hash, everyone))
-    return (
-        hashlib.sha256("".join(hashes).encode()).hexdigest() if world.method.personal else hashes[0]
-    )
+    hashes = list(for_each(world, runtime, hash_of, everyone))
+    return joint_hash(hashes) if world.method.personal else hashes[0]
 
 
-def _hash(world: World, owner: Owner) -> str:
+def joint_hash(hashes: Iterable[str]) -> str:
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def hash_of(world: World, owner: Owner) -> str:
     digest = hashlib.sha256()
     local = world.method.local_predictor(owner.node(world)) if world.method.personal else None
     for module in (owner.predictor(world), *([] if local is None else [local])):

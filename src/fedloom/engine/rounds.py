@@ -9,9 +9,9 @@ from typing import Any
 from fedloom.engine.ledger import Ledger
 from fedloom.engine.method import Method, Phase
 from fedloom.engine.net import Net
-from fedloom.engine.node import SUMMED, Inbox
+from fedloom.engine.node import SUMMED, Inbox, Node
 from fedloom.engine.parcel import Parcel
-from fedloom.engine.runtime import Runtime, share_out, waves
+from fedloom.engine.runtime import InProcess, Runtime, share_out, waves
 from fedloom.engine.steps import Outcome, Steps, Turn
 from fedloom.engine.sums import FixedSum, plus
 from fedloom.engine.world import Clock, World
@@ -30,6 +30,8 @@ class Cursor:
     sums: list[tuple[tuple[int, int], Parcel]] = field(default_factory=list)
     logged: dict[str, list[float]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    missed: dict[str, str] = field(default_factory=dict)
+    """The clients that gave no answer, each with the reason. They sit out the round's rest."""
     trained: bool = False
     """Whether any client has trained and stayed finite."""
 
@@ -91,7 +93,8 @@ class Engine:
         self._stop_if_diverged(clock, cursor)
         progress.cursor = None
         line: dict[str, Any] = {k: math.fsum(v) / len(v) for k, v in cursor.logged.items()}
-        return line | ({"left_out": cursor.left_out} if cursor.left_out else {})
+        absences = {"left_out": cursor.left_out, "missed": cursor.missed}
+        return line | {key: names for key, names in absences.items() if names}
 
     def _phase(self, clock: Clock, phases: list[Phase], cursor: Cursor) -> Iterator[None]:
         phase, world, progress = phases[cursor.phase], self.world, self.progress
@@ -100,16 +103,15 @@ class Engine:
         repeat = sum(earlier.step.__name__ == step for earlier in phases[: cursor.phase])
         sums = FixedSum(len(names))
         sums.pieces = {(span[0], span[1]): parcel.open() for span, parcel in cursor.sums}
-        for wave in waves(world, names, self.runtime.workers, cursor.position):
-            turns = [
-                Turn(i, names[i], progress.states.get(names[i]), progress.mail.get(names[i], {}))
-                for i in wave
-            ]
+        # Steps that need no data are cheaper to run here than to send away.
+        runtime = self.runtime if any(map(world.holds_data, names)) else InProcess(world)
+        for wave in waves(world, names, runtime, cursor.position):
+            turns = [self._turn(clock, cursor, position, names[position]) for position in wave]
             costs = [len(world.clients.train.get(turn.name, ())) for turn in turns]
-            shares = share_out(turns, costs, self.runtime.workers)
+            shares = share_out(turns, costs, runtime.workers)
             jobs = [Steps(clock, method, step, repeat, arguments, len(names), s) for s in shares]
             del turns, shares
-            results = self.runtime.map(jobs)
+            results = runtime.map(jobs)
             del jobs
             for result in results:
                 progress.trainers |= result.trainers
@@ -125,6 +127,14 @@ class Engine:
                 yield
         self._deliver(cursor, sums.total() if names else {})
         cursor.phase, cursor.position, cursor.letters, cursor.sums = cursor.phase + 1, 0, [], []
+
+    def _turn(self, clock: Clock, cursor: Cursor, position: int, name: str) -> Turn:
+        world, attends = self.world, name not in cursor.missed
+        if world.parts and world.topology.role(name) == "client":
+            node = Node(world, name, clock, None)
+            attends &= all(part.attends(node) for part in world.parts)
+        state, inbox = self.progress.states.get(name), self.progress.mail.get(name, {})
+        return Turn(position, name, state, inbox, attends)
 
     def _checked(self, phase: Phase) -> tuple[int, dict[str, Any]]:
         owner = getattr(phase.step, "__self__", None)
@@ -152,6 +162,8 @@ class Engine:
         role = self.world.topology.role(name)
         if not outcome.finite and role != "client":
             raise _diverged(clock, f"the state or the mail of {name} is not finite")
+        if outcome.missed:
+            cursor.missed[name] = outcome.missed
         if not outcome.finite:
             cursor.left_out.append(name)
         elif outcome.losses:

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 class Runtime(Protocol):
     workers: int
+    device: str
+    """Where the workers train."""
 
     def map(self, jobs: Sequence[Callable[[World], T]]) -> list[T]:
         """Run at most one job on each worker."""
@@ -24,7 +26,7 @@ class InProcess:
     workers = 1
 
     def __init__(self, world: World) -> None:
-        self._world = world
+        self._world, self.device = world, world.device.type
 
     def map(self, jobs: Sequence[Callable[[World], T]]) -> list[T]:
         return [job(self._world) for job in jobs]
@@ -47,12 +49,12 @@ def share_out(items: Sequence[T], costs: Sequence[int], workers: int) -> list[li
     return [[items[place] for place in sorted(share)] for share in chosen if share]
 
 
-def waves(world: World, names: Sized, workers: int, start: int = 0) -> list[range]:
+def waves(world: World, names: Sized, runtime: Runtime, start: int = 0) -> list[range]:
     """Positions to run together. A wave's states fit in memory, and a checkpoint may follow it."""
     model_bytes = sum(tensor.nbytes for tensor in world.model.initial.values())
-    budget = 1 << (24 if world.device.type == "cpu" else 30)
+    budget = 1 << (30 if runtime.device == "cuda" else 24)
     fit = max(8 if model_bytes < 1 << 23 else 2, budget // max(1, model_bytes))
-    most = workers * min(fit, world.pace.wave)
+    most = runtime.workers * min(fit, world.pace.wave)
     count = -(-(len(names) - start) // most)
     bounds = (start + i * (len(names) - start) // max(1, count) for i in range(count + 1))
     return [range(a, b) for a, b in pairwise(bounds)]

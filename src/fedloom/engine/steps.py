@@ -1,12 +1,12 @@
 """Running one phase's steps for some of its nodes, all in one process."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fedloom.engine.channels import Message, Sum
-from fedloom.engine.codec import decode, encode, encoded_size, settled
+from fedloom.engine.channels import Channel, Message, Sum
+from fedloom.engine.codec import Tree, decode, encode, encoded_size, settled
 from fedloom.engine.node import Inbox, Node
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.sums import FixedSum, Span, plus, times
@@ -25,6 +25,16 @@ class Turn(NamedTuple):
     name: str
     state: Parcel | None
     inbox: Inbox
+    attends: bool = True
+    """If not, the step is not run, and the node's mail is lost."""
+
+
+class Letter(NamedTuple):
+    channel: Channel
+    receivers: Names
+    size: int
+    content: tuple[Tree, float]
+    """The payload as it is sent, and its weight."""
 
 
 class Sent(NamedTuple):
@@ -46,6 +56,8 @@ class Outcome:
     sent: list[Sent] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     finite: bool = True
+    missed: str = ""
+    """Why a client that was asked gave no usable answer."""
 
 
 class Outcomes(NamedTuple):
@@ -70,7 +82,9 @@ class Steps:
     turns: list[Turn]
 
     def __call__(self, world: World) -> Outcomes:
-        sums, outcomes = FixedSum(self.phase_size), []
+        return self.collected(world, self.performed(world))
+
+    def performed(self, world: World) -> Iterator[tuple[Outcome, list[Letter]]]:
         step = getattr(world.methods[self.method], self.step)
         sizes = world.clients.train
         turns = sorted(self.turns, key=lambda turn: -len(sizes.get(turn.name, ())))
@@ -83,12 +97,35 @@ class Steps:
                     waiting = [
                         run for run, a in zip(waiting, answers, strict=True) if run.resume(a)
                     ]
-                for run in runs:
-                    position = run.outcome.position
-                    sums.add((position, position + 1), run.close())
-                    outcomes.append(run.outcome)
+                yield from ((run.outcome, run.close()) for run in runs)
+
+    def collected(self, world: World, done: Iterable[tuple[Outcome, list[Letter]]]) -> Outcomes:
+        sums, outcomes = FixedSum(self.phase_size), []
+        for outcome, letters in done:
+            sums.add((outcome.position, outcome.position + 1), _posted(world, outcome, letters))
+            outcomes.append(outcome)
         pieces = [(span, Parcel(piece)) for span, piece in sums.pieces.items()]
         return Outcomes(outcomes, pieces, dict(world.trainer.used))
+
+
+def _posted(world: World, outcome: Outcome, letters: list[Letter]) -> dict[str, Any]:
+    """Check the mail, and note it in the outcome. Returns the node's leaf of the tree of sums.
+
+    If anything is not finite, the node keeps its old state, and its mail is left out.
+    """
+    arrived = [settled(letter.content) for letter in letters]
+    outcome.finite &= all(finite for _, finite in arrived)
+    outcome.state = outcome.state if outcome.finite else None
+    leaf: dict[str, Any] = {}
+    for (channel, receivers, size, _), ((payload, weight), _) in zip(letters, arrived, strict=True):
+        rule, parcel = world.rule(channel), None
+        if outcome.finite and isinstance(channel, Sum) and not (rule and rule.collects):
+            term = {channel.name: (times(payload, weight), weight, 1)}
+            leaf = plus(leaf, dict.fromkeys(receivers, term))
+        elif outcome.finite:
+            parcel = Parcel((payload, weight))
+        outcome.sent.append(Sent(channel.name, receivers, size, parcel))
+    return leaf
 
 
 class _Run:
@@ -100,14 +137,16 @@ class _Run:
         self._world, self._requests = world, 0
         self._node = node = Node(world, turn.name, job.clock, turn.state, turn.inbox)
         self._key = node.key("step", job.step, job.repeat)
-        self._body = self._start(step, job.arguments)
+        self._body = self._start(step, job.arguments, turn.attends)
         self.outcome = Outcome(turn.position, turn.name, node._read, node._logged)
 
-    def _start(self, step: Any, arguments: dict[str, Any]) -> Generator[Any, Any, None]:
+    def _start(
+        self, step: Any, arguments: dict[str, Any], attends: bool
+    ) -> Generator[Any, Any, None]:
         node = self._node
         if node.name in self._world.topology.absent(node._clock.overall):
             return
-        if node.role != "client" or all(part.attends(node) for part in self._world.parts):
+        if attends:
             yield from step(node, **arguments) or ()
         else:
             # Mail that an absent client was sent is lost, and does not pile up.
@@ -133,16 +172,14 @@ class _Run:
         self.order = Order(request, train, key)
         return True
 
-    def close(self) -> dict[str, Any]:
-        """Count and check the mail and the state. Returns the node's leaf of the tree of sums.
-
-        If anything is not finite, the node keeps its old state, and its mail is left out.
-        """
+    def close(self) -> list[Letter]:
+        """Put the new state into the outcome, and return the mail as the parts have left it."""
         node, outcome = self._node, self.outcome
-        posted = []
-        for original, receivers in node._outbox:
-            if receivers and (message := self._transformed(original)):
-                posted.append((message.channel, receivers, *self._encoded(message)))
+        letters = [
+            self._letter(message, receivers)
+            for original, receivers in node._outbox
+            if receivers and (message := self._transformed(original))
+        ]
         if "state" in vars(node):
             node._stored["method"] = node.state
         if "_stored" in vars(node):
@@ -152,16 +189,7 @@ class _Run:
             if outcome.finite and (parts or "method" in state):
                 outcome.state = Parcel(data=encode(state)) if self._world.strict else Parcel(state)
         outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
-        leaf: dict[str, Any] = {}
-        for channel, receivers, size, (payload, weight) in posted:
-            rule, parcel = self._world.rule(channel), None
-            if outcome.finite and isinstance(channel, Sum) and not (rule and rule.collects):
-                term = {channel.name: (times(payload, weight), weight, 1)}
-                leaf = plus(leaf, dict.fromkeys(receivers, term))
-            elif outcome.finite:
-                parcel = Parcel((payload, weight))
-            outcome.sent.append(Sent(channel.name, receivers, size, parcel))
-        return leaf
+        return letters
 
     def _transformed(self, message: Message) -> Message | None:
         node, channel = self._node, message.channel
@@ -173,14 +201,9 @@ class _Run:
             message = changed
         return message
 
-    def _encoded(self, message: Message) -> tuple[int, Any]:
-        """The size on the wire, and what arrives."""
-        letter = message.payload, message.weight
+    def _letter(self, message: Message, receivers: Names) -> Letter:
+        content = message.payload, message.weight
         if self._world.strict:
-            data = encode(letter)
-            size, letter = len(data), decode(data)
-        else:
-            size = encoded_size(letter)
-        arrives, finite = settled(letter)
-        self.outcome.finite &= finite
-        return size, arrives
+            data = encode(content)
+            return Letter(message.channel, receivers, len(data), decode(data))
+        return Letter(message.channel, receivers, encoded_size(content), content)

@@ -128,6 +128,9 @@ class World:
     def rule(self, channel: Channel) -> Rule | None:
         return next((p for p in self.parts if isinstance(p, Rule) and p.accepts(channel)), None)
 
+    def holds_data(self, name: str) -> bool:
+        return not self.topology.children.get(name)
+
     def samples(self, shares: Mapping[str, Rows], name: str) -> Samples:
         """A node's share of the training split. A server with no children holds the pool."""
         rows = shares.get(name, np.empty(0, np.int64))

@@ -47,13 +47,19 @@ class Assembly:
     """Hashes of the data, and of the user's own model and method."""
 
 
-def assemble(experiment: Experiment, given: Given, device: str = "auto") -> Assembly:
+def assemble(
+    experiment: Experiment,
+    given: Given,
+    device: str = "auto",
+    dealt: tuple[Dataset, Clients] | None = None,
+) -> Assembly:
+    """``dealt`` takes the place of the data and its split."""
     method = given.method or experiment.method.build()
     overridden = _overridden(experiment, method)
     asked = experiment.partition.model_dump(exclude_unset=True).get("clients")
     experiment = _completed(experiment, given, method)
     place = choose_device(device)
-    dataset, clients = split_data(experiment, given.data)
+    dataset, clients = dealt or split_data(experiment, given.data)
     cohort = experiment.clients_per_round
     count = len(clients.roster)
     if cohort and cohort > count:
@@ -120,10 +126,14 @@ def stages_of(method: Method, rounds: int) -> tuple[Stage, ...]:
     return stages
 
 
-def choose_device(name: str) -> torch.device:
+def check_device(name: str) -> str:
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f"--device: choose auto, cpu or cuda, not '{name}'")
-    if name == "cuda" and not torch.cuda.is_available():
+    return name
+
+
+def choose_device(name: str) -> torch.device:
+    if check_device(name) == "cuda" and not torch.cuda.is_available():
         raise InputError("--device: PyTorch finds no CUDA device here. Use --device cpu.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 

@@ -22,6 +22,7 @@ class Notebook:
     scaling: list[list[float]] | None = None
     evaluation_bytes: int = 0
     left_out: int = 0
+    missed: int = 0
     seconds: float = 0.0
     finished: bool = False
     """Whether the method's finishing phases have run."""

@@ -28,14 +28,14 @@ def split_data(experiment: Experiment, data: object = None) -> tuple[Dataset, Cl
     if partition.withdrawn:
         groups = () if whole.train.groups is None else rows_by_name(whole.train.groups)
         unseen = [str(n) for n in partition.withdrawn if fold(str(n)) not in map(fold, groups)]
-        if unseen and partition.kind == "group":
-            note = f"partition.withdrawn: the data has no rows of {', '.join(unseen)}."
-            whole = replace(whole, notes=(*whole.notes, note))
         kept, clients = remaining(whole, clients, partition)
         relearn = "columns" in whole.learnt
         dataset = (
             load_data(experiment.data, key("data"), data, kept) if relearn else whole.only(kept)
         )
+        if unseen and partition.kind == "group":
+            note = f"partition.withdrawn: the data has no rows of {', '.join(unseen)}."
+            dataset = replace(dataset, notes=(*dataset.notes, note))
     if partition.balanced:
         shares = clients.train, clients.validation, clients.local_test
         used = sum(len(rows) for each in shares for rows in each.values())

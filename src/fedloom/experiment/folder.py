@@ -19,9 +19,10 @@ from fedloom.keys import Key
 FORMAT = 1
 RESULTS = ("summary.json", "details.json", "model.safetensors", "report.html", "figures", "audit")
 """What a finished run has, and an unfinished one has not."""
-RECEIPT = "receipt.json"
+RECEIPT, SITES = "receipt.json", "sites.json"
 _PROGRESS = (
     RECEIPT,
+    SITES,
     "checkpoint",
     "tensorboard",
     "previous",

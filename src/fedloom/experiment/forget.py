@@ -16,11 +16,12 @@ from fedloom.engine.node import Node
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.topology import SERVER
 from fedloom.errors import InputError
-from fedloom.experiment.assemble import Assembly, Given, assemble
+from fedloom.experiment.assemble import Assembly, Given
 from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RECEIPT, RunFolder
+from fedloom.experiment.hosts import Host
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import Reopened, reopen, save_recipe, with_present_files
 from fedloom.experiment.results import Run
@@ -46,9 +47,7 @@ class Request:
     """Where the data is now, if it has moved."""
 
 
-def forget(
-    request: Request, out: Path, observer: Observer, workers: int | None, device: str
-) -> Run:
+def forget(request: Request, out: Path, observer: Observer, host: Host) -> Run:
     mode, source = request.mode.strip().lower(), Run(request.source)
     if mode not in _MODES:
         raise InputError(f"--mode: choose exact, replace or retrain, not '{request.mode}'")
@@ -57,7 +56,7 @@ def forget(
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
-    assembly, record = _without(request, client, old, forgotten is not None, device)
+    assembly, record = _without(request, client, old, forgotten is not None, host)
     caveats = _caveats(request, client, assembly)
     record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
     folder = RunFolder(out)
@@ -73,7 +72,7 @@ def forget(
             start = time.perf_counter()
             _seed(folder, assembly, forgotten, old.progress.rounds)
             seconds["writing"] = time.perf_counter() - start
-    run = execute(assembly, out, observer, workers)
+    run = execute(assembly, out, observer, host)
     if not (out / RECEIPT).exists():
         receipt = _receipt(source, run, client, mode, forgotten, caveats)
         write_json(
@@ -102,7 +101,7 @@ def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, di
 
 
 def _without(
-    request: Request, client: str, old: Reopened, goes_on: bool, device: str
+    request: Request, client: str, old: Reopened, goes_on: bool, host: Host
 ) -> tuple[Assembly, dict[str, Any]]:
     experiment, record, latest = with_present_files(request.source, request.given, request.data)
     changes: dict[str, Any] = {
@@ -118,7 +117,7 @@ def _without(
         changes["data.schema"] = schema.model_dump(exclude_none=True)
     elif record.get("computed_schema"):
         changes["data.schema"] = {"classes": schema.classes}
-    assembly = assemble(read_experiment(experiment, changes), request.given, device)
+    assembly = host.assemble(read_experiment(experiment, changes), request.given)
     world, digests = assembly.world, assembly.digests
     if goes_on and world.dataset.schema != schema:
         raise InputError("The data's classes or shape are not those that the run was trained on")

@@ -47,7 +47,8 @@ def differences(
     ]
     changed = [what for key, what in _CONTENT.items() if old_digests.get(key) != digests.get(key)]
     # Another seed or limit draws other data, which is then no news.
-    return found or [f"{what} changed" for what in changed]
+    moved = old_digests.get("sites") != digests.get("sites")
+    return ["it has other sites, or none"] * moved or found or [f"{w} changed" for w in changed]
 
 
 def afterwards(table: dict[str, Any], method: Method) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def comparable(table: dict[str, Any]) -> dict[str, Any]:
     flat = {
         key: value
         for key, value in flattened(table).items()
-        if key not in _FREE and not key.startswith("links.")
+        if key not in _FREE and not key.startswith(("links.", "sites."))
     }
     for key in ("model.name", "method.name"):
         if usercode.names_a_file(flat[key]):

@@ -34,7 +34,7 @@ def transfer_seconds(ledger: Path, topology: Topology, links: LinkSettings) -> d
     with ledger.open("rb") as file:
         for _, lines in groupby(map(json.loads, file), key=lambda line: line["round"]):
             loads: Counter[tuple[str, str]] = Counter()
-            for line in lines:
+            for line in (line for line in lines if "relayed" not in line):
                 loads[line["from"], line["to"]] += line["bytes"]
             fullest: dict[str, int] = {}
             for (sender, receiver), size in loads.items():

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+import tomli_w
 
 from fedloom import usercode
-from fedloom.data.dataset import Dataset, Split
+from fedloom.data.dataset import Dataset
 from fedloom.data.schema import Schema
-from fedloom.engine.predictors import owners
+from fedloom.engine.predictors import Owner, owners
 from fedloom.engine.rounds import Progress
 from fedloom.engine.scaling import scaled
-from fedloom.engine.store import read_manifest
+from fedloom.engine.store import Store, read_manifest
 from fedloom.engine.world import World
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given, assemble, make_world
 from fedloom.experiment.exported import Predictor
 from fedloom.experiment.file import read_experiment
-from fedloom.experiment.folder import RunFolder
+from fedloom.experiment.folder import SITES, RunFolder
 from fedloom.experiment.results import Run
 from fedloom.experiment.settings import PARTS, Experiment
-from fedloom.files import write_atomically
+from fedloom.files import write_atomically, write_json
 from fedloom.keys import Key, seeded
 from fedloom.partitions.clients import Clients, find_clients
 
@@ -42,22 +43,47 @@ def save_recipe(path: Path, experiment: Experiment, world: World) -> None:
     write_atomically(path / _START, safetensors.torch.save(dict(world.model.initial)))
 
 
+def save_site_model(
+    path: Path, experiment: Experiment, world: World, own: Owner, rounds: int
+) -> None:
+    """Make a site's folder one that `reopen` takes."""
+    save_recipe(path, experiment, world)
+    write_atomically(path / "experiment.toml", tomli_w.dumps(experiment.table(defaults=True)))
+    saved = {"engine": Progress(rounds).as_data(), "site": [own.name, own.state, own.published]}
+    Store(path / "checkpoint", 0).save(saved)
+    schema = world.dataset.schema.model_dump(mode="json", exclude_none=True)
+    clients = {"clients": world.clients.names, "roster": world.clients.everyone}
+    write_json(path / "details.json", {"schema": schema} | clients)
+    write_json(path / "summary.json", {"site": own.name, "rounds": rounds})
+
+
 @dataclass(frozen=True)
 class Reopened:
     experiment: Experiment
     world: World
     progress: Progress
+    own: Owner | None = None
+    """In a site's folder, the site."""
+    coordinated: bool = False
+    """Whether the clients' states are at their sites."""
 
     def predictor(self, client: str | int | None) -> Predictor:
         """The one model, or the model that ``client`` uses on its own data."""
         world, names = self.world, self.world.clients.names
-        chosen = [] if client is None else find_clients("--client", [client], names)
+        names = (self.own.name,) if self.own else names
+        chosen = (
+            list(names) * bool(self.own)
+            if client is None
+            else find_clients("--client", [client], names)
+        )
+        if world.method.personal and self.coordinated:
+            raise InputError("Each site has kept its own model. Use the site's folder of this run.")
         if world.method.personal and not chosen:
             raise InputError(
                 "Each client of this run has a model of its own. Choose one with --client: "
                 f"{', '.join(names[:10])}{', ...' if names[10:] else ''}"
             )
-        [owner] = owners(world, self.progress, chosen)
+        [owner] = [self.own] if self.own else owners(world, self.progress, chosen)
         try:
             with seeded(world.key("predict")):
                 node, method = owner.node(world), world.method
@@ -98,6 +124,10 @@ def with_present_files(
 ) -> tuple[Experiment, dict[str, Any], Experiment]:
     """The run's experiment with no starting weights, its record, and its latest settings."""
     record, latest = recorded(path, given), read_experiment(path / "experiment.toml")
+    if (path / SITES).is_file() or "site" in Run(path).summary:
+        raise InputError(
+            f"This needs every client's data, and the run in {path} was on real sites."
+        )
     files = {"data.source": source or latest.data.source, "partition.file": latest.partition.file}
     record["settings"]["model"].pop("weights", None)
     experiment = read_experiment(record["settings"], files)
@@ -128,19 +158,21 @@ def reopen(path: Path, given: Given) -> Reopened:
         details = Run(path).details
         start = safetensors.torch.load_file(path / _START)
         manifest = max((path / "checkpoint").glob("*.manifest"), default=path / "checkpoint")
-        progress = Progress.from_data(read_manifest(manifest)["engine"])
+        saved = read_manifest(manifest)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"The run in {path} is damaged or incomplete: {error}") from None
-    schema = Schema(**details["schema"])
-    empty = Split(np.empty((0, *(schema.shape or ()))), np.empty(0, np.int64))
+    dataset = Dataset.without_samples(Schema(**details["schema"]))
     rows = dict.fromkeys(details["clients"], np.empty(0, np.int64))
     clients = Clients(rows, roster=tuple(details["roster"]))
     method = given.method or experiment.method.build()
-    world = make_world(
-        experiment, method, given.model, Dataset(empty, empty, None, schema), clients
-    )
+    world = make_world(experiment, method, given.model, dataset, clients)
     if {n: t.shape for n, t in start.items()} != {
         n: t.shape for n, t in world.model.initial.items()
     }:
         raise InputError(f"This is not the network that the run in {path} trained")
-    return Reopened(experiment, replace(world, model=world.model.starting_at(start)), progress)
+    world, progress = (
+        replace(world, model=world.model.starting_at(start)),
+        Progress.from_data(saved["engine"]),
+    )
+    own = Owner(*saved["site"]) if "site" in saved else None
+    return Reopened(experiment, world, progress, own, (path / SITES).is_file())

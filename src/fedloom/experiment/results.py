@@ -1,33 +1,27 @@
 """What a finished run leaves, and reading it back."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 
-from fedloom.data.samples import Samples
 from fedloom.data.tasks import Metrics
 from fedloom.data.weak import weak_classes
 from fedloom.engine.agreement import describe_graph
-from fedloom.engine.evaluation import Scores
-from fedloom.engine.method import Panel
+from fedloom.engine.evaluation import Evaluator, Held, Scores
 from fedloom.engine.net import Net
-from fedloom.engine.node import Node
-from fedloom.engine.predictors import fingerprint, owners
+from fedloom.engine.predictors import owners
 from fedloom.engine.rounds import Engine
 from fedloom.engine.topology import SERVER
 from fedloom.experiment.checkpoints import Notebook
 from fedloom.experiment.folder import RECEIPT
 from fedloom.experiment.links import LinkSettings, transfer_seconds
 from fedloom.files import write_atomically, write_json
-from fedloom.keys import seeded
 
-_EXHIBITED = 1000
 _EACH_ROUND = (
     "accuracy",
     "local_accuracy",
@@ -36,6 +30,8 @@ _EACH_ROUND = (
     "average_precision",
     "loss",
 )
+RESERVED = {*_EACH_ROUND, "stage", "left_out", "missed", "unscored"}
+"""Keys of ``metrics.jsonl`` that only some lines have."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class Run:
         ]
 
 
-def headline(scores: dict[str, Scores], keys: tuple[str, ...] | None = _EACH_ROUND) -> Metrics:
+def headline(scores: dict[Held, Scores], keys: tuple[str, ...] | None = _EACH_ROUND) -> Metrics:
     """The test figures under their own names, and the validation figures under a prefix."""
     return {
         (key if held == "test" else f"{held}_{key}"): value
@@ -85,23 +81,11 @@ def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors}
 
 
-def _exhibits(engine: Engine) -> list[Panel]:
-    world = engine.world
-    counts = world.clients.class_counts(world.dataset)
-    # The size of a client's second largest class says whether it has classes to tell apart.
-    name = world.clients.names[int(np.sort(counts)[:, -2:][:, 0].argmax())]
-    client = Node(
-        world, name, world.clock(engine.progress.rounds)[0], engine.progress.states.get(name)
-    )
-    samples = Samples.of(world.dataset.test, world.dataset.schema).shuffled(world.key("exhibits"))
-    with seeded(world.key("exhibits")):
-        return world.method.exhibits(client, samples[:_EXHIBITED])
-
-
 def write_results(
     path: Path,
     engine: Engine,
-    scores: dict[str, Scores],
+    evaluator: Evaluator,
+    scores: dict[Held, Scores],
     notebook: Notebook,
     notes: list[str],
     links: LinkSettings | None,
@@ -117,16 +101,17 @@ def write_results(
         "schema": world.dataset.schema.model_dump(mode="json", exclude_none=True),
         "clients": world.clients.names,
         "roster": world.clients.everyone,
-        "sizes": [len(rows) for rows in world.clients.train.values()],
-        "class_counts": world.clients.class_counts(world.dataset).tolist(),
+        **evaluator.holdings(),
         "client_accuracy": test.local,
         "confusion": test.confusion.tolist(),
         "bytes_by_tier": engine.ledger.by_tier(),
         "bytes_by_node": engine.ledger.by_node(),
-        "panels": [asdict(panel) for panel in (*world.method.panels(last), *_exhibits(engine))],
+        "panels": [
+            asdict(panel) for panel in (*world.method.panels(last), *evaluator.exhibits(progress))
+        ],
     }
     if world.topology.neighbours and world.method.personal:
-        [peer] = owners(world, progress, world.clients.names[:1])
+        [peer] = owners(world, replace(progress, states={}), world.clients.names[:1])
         details["graph"] = describe_graph(world, peer, progress.rounds)
     write_atomically(path / "details.json", json.dumps(details))
     summary = {
@@ -140,9 +125,9 @@ def write_results(
         "personal": world.method.personal,
         "bytes": engine.ledger.totals(),
         "evaluation_bytes": notebook.evaluation_bytes,
-        "fingerprint": fingerprint(world, engine.runtime, progress),
+        "fingerprint": evaluator.fingerprint(progress),
         "trainer": " and ".join(sorted(progress.trainers)) or "none",
-        "device": world.device.type,
+        "device": engine.runtime.device,
         "seconds": notebook.seconds,
         "parameters": sum(world.model.initial[name].numel() for name in world.model.parameters),
         "clients": len(world.clients.names),
@@ -151,6 +136,8 @@ def write_results(
         "scaling": "computed from all clients" if world.shared_influence else "fixed",
         "notes": notes,
     }
+    if (relayed := engine.ledger.relayed())["total"]:
+        summary |= {"relayed_bytes": relayed, "missed": notebook.missed, "unscored": test.missed}
     if links is not None:
         summary["transfer_seconds"] = transfer_seconds(path / "ledger.jsonl", world.topology, links)
     for part in world.parts:

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 
 from fedloom.engine.evaluation import Evaluator, Held, Scores
+from fedloom.engine.ledger import Ledger
 from fedloom.engine.rounds import Engine
 from fedloom.engine.scaling import scaled, with_scaling
 from fedloom.engine.world import World
@@ -18,22 +19,22 @@ from fedloom.errors import InputError, RunError
 from fedloom.experiment.assemble import Assembly, stages_of
 from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.folder import RunFolder
+from fedloom.experiment.hosts import Host, Launch
 from fedloom.experiment.identity import afterwards, differences
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.reopen import save_recipe
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.files import write_atomically
-from fedloom.runtimes.local import local_runtime, repeatable, worker_count
+from fedloom.runtimes.local import repeatable
 
 
 def execute(
     assembly: Assembly,
     out: Path,
     observer: Observer,
-    workers: int | None = None,
+    host: Host,
     restart: bool = False,
 ) -> Run:
-    workers = worker_count(workers)
     folder, rounds = RunFolder(out), assembly.experiment.rounds
     try:
         with folder.locked(), repeatable(assembly.world.device):
@@ -45,12 +46,12 @@ def execute(
             checkpoints = Checkpoints(folder, rounds, ending, assembly.world.pace, observer)
             with closing(checkpoints):
                 world = _prepare(folder, assembly, record, checkpoints)
-                most = min(workers, len(world.clients.names))
-                with local_runtime(world, most) as runtime:
-                    record_line = checkpoints.journal("ledger.jsonl").write
-                    hold = checkpoints.store.hold
-                    engine = Engine(world, runtime, checkpoints.progress, record_line, hold)
-                    _Session(assembly, engine, checkpoints, observer).run(out)
+                progress, write = checkpoints.progress, checkpoints.journal("ledger.jsonl").write
+                ledger = Ledger(world.topology, progress.ledger, write)
+                launch = Launch(assembly.experiment, world, out, ledger, observer)
+                with host.engaged(launch) as (runtime, evaluator):
+                    engine = Engine(world, runtime, progress, write, checkpoints.store.hold)
+                    _Session(launch, engine, evaluator, checkpoints).run(host.describe(runtime))
             folder.remove("previous")
     except OSError as error:
         if error.errno is None and "damaged" not in str(error):
@@ -63,7 +64,7 @@ def execute(
 
 
 def _is_finished(out: Path, assembly: Assembly) -> bool:
-    """A damaged summary is written again, and so is one for other links or another predictor."""
+    """A summary is written again if it is damaged, lacks a site, or is for other settings."""
     try:
         saved = tomllib.loads((out / "experiment.toml").read_text(encoding="utf-8"))
         experiment, method = assembly.experiment, assembly.world.method
@@ -71,7 +72,8 @@ def _is_finished(out: Path, assembly: Assembly) -> bool:
         same = saved.get("links") == table.get("links")
         same &= afterwards(saved, method) == afterwards(table, method)
         same &= saved["evaluate"]["metric"] == experiment.evaluate.metric
-        return bool(same and Run(out).summary["rounds"] == experiment.rounds)
+        summary = Run(out).summary
+        return bool(same and summary["rounds"] == experiment.rounds and not summary.get("unscored"))
     except (FileNotFoundError, ValueError, KeyError):
         return False
 
@@ -125,20 +127,21 @@ def _prepare(
 
 class _Session:
     def __init__(
-        self, assembly: Assembly, engine: Engine, checkpoints: Checkpoints, observer: Observer
+        self, launch: Launch, engine: Engine, evaluator: Evaluator, checkpoints: Checkpoints
     ) -> None:
-        self._experiment, self._engine = assembly.experiment, engine
-        self._checkpoints, self._notebook, self._observer = (
-            checkpoints,
-            checkpoints.notebook,
-            observer,
-        )
-        self._evaluator = Evaluator(engine.world, engine.runtime, assembly.experiment.evaluate)
+        self._experiment, self._out, self._observer = launch.experiment, launch.out, launch.observer
+        self._engine, self._evaluator = engine, evaluator
+        self._checkpoints, self._notebook = checkpoints, checkpoints.notebook
         self._notes: list[str] = []
 
-    def run(self, out: Path) -> None:
+    def run(self, where: str) -> None:
         engine, rounds = self._engine, self._experiment.rounds
-        self._observer.start(engine.progress.rounds, rounds, self._description())
+        method, model = (
+            Path(e.name).name for e in (self._experiment.method, self._experiment.model)
+        )
+        clients = f"{len(engine.world.clients.names):,} clients"
+        description = f"{method} trains {model} with {clients}, on {where}"
+        self._observer.start(engine.progress.rounds, rounds, description)
         self._tell_notes()
         scores = None
         while engine.progress.rounds < rounds:
@@ -151,16 +154,22 @@ class _Session:
             self._checkpoints.save()
             scores = scores if engine.progress.states == before else None
         self._tell_notes()
+        scores = scores or self._scores(last=True)
+        if lacking := scores["test"].missed:
+            self._notes.append(
+                f"The last figures lack {', '.join(lacking)}. Run again to ask again."
+            )
         write_results(
-            out,
+            self._out,
             engine,
-            scores or self._scores(last=True),
+            self._evaluator,
+            scores,
             self._notebook,
             self._notes,
             self._experiment.links,
         )
 
-    def _round(self) -> dict[str, Scores] | None:
+    def _round(self) -> dict[Held, Scores] | None:
         engine, checkpoints = self._engine, self._checkpoints
         start = time.perf_counter()
         # The first round is saved at once, so that a run that diverges early has something to keep.
@@ -168,14 +177,16 @@ class _Session:
         logged = engine.round(checkpoints.save_if_due)
         number, seconds = engine.progress.rounds, time.perf_counter() - start
         self._notebook.seconds += seconds
-        line = {"round": number, "seconds": seconds, "bytes": engine.ledger.totals()["total"]}
+        sent = engine.ledger.totals()["total"]
+        line: dict[str, Any] = {"round": number, "seconds": seconds, "bytes": sent}
         if len(engine.world.stages) > 1:
-            line["stage"] = engine.world.clock(number)[0].stage  # type: ignore[assignment]
+            line["stage"] = engine.world.clock(number)[0].stage
         scores = None
         if number % self._experiment.evaluate.every == 0 or number == self._experiment.rounds:
             scores = self._scores(number == self._experiment.rounds)
             self._notebook.evaluation_bytes += sum(each.traffic for each in scores.values())
             line |= headline(scores) | scores["test"].measures
+            line |= {"unscored": scores["test"].missed} if scores["test"].missed else {}
         line |= {key: value for key, value in logged.items() if key not in line}
         journal = checkpoints.journal("metrics.jsonl")
         journal.write(json.dumps(line))
@@ -185,11 +196,16 @@ class _Session:
         self._observer.round(line)
         return scores
 
-    def _scores(self, last: bool) -> dict[str, Scores]:
-        kinds: list[Held] = ["test", "validation"] if self._evaluator.has_validation else ["test"]
-        return {held: self._evaluator.score(self._engine.progress, held, last) for held in kinds}
+    def _scores(self, last: bool) -> dict[Held, Scores]:
+        scores = self._evaluator.scores(self._engine.progress, last)
+        for name, reason in scores["test"].missed.items():
+            self._observer.note(f"Site {name} missed an evaluation. {reason}.")
+        return scores
 
     def _count_left_out(self, logged: dict[str, Any], when: str) -> None:
+        for name, reason in logged.get("missed", {}).items():
+            self._notebook.missed += 1
+            self._observer.note(f"Site {name} missed {when}. {reason}.")
         if names := logged.get("left_out"):
             self._notebook.left_out += len(names)
             shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
@@ -202,25 +218,10 @@ class _Session:
             notes.append(f"{len(world.clients.empty)} clients have no data, and take no part.")
         if world.shared_influence:
             notes.append("The inputs' scaling was computed from all clients' training data.")
-        if len(self._evaluator.clients) < len(world.clients.names):
-            notes.append(
-                f"The figures are means over a sample of {len(self._evaluator.clients)} clients."
-            )
+        notes += self._evaluator.notes
         if reason := self._engine.progress.trainers.get("reference"):
             notes.append(f"The slower reference trainer is used, because {reason}.")
         for note in notes:
             if note not in self._notes:
                 self._notes.append(note)
                 self._observer.note(note)
-
-    def _description(self) -> str:
-        experiment, world, workers = (
-            self._experiment,
-            self._engine.world,
-            self._engine.runtime.workers,
-        )
-        method, model = (Path(each.name).name for each in (experiment.method, experiment.model))
-        where = (
-            "the GPU" if world.device.type == "cuda" else f"{workers} worker{'s' * (workers > 1)}"
-        )
-        return f"{method} trains {model} with {len(world.clients.names):,} clients, on {where}"

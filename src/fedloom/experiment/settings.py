@@ -65,6 +65,17 @@ class ZooSettings(Settings):
     """private: the largest L2 norm of a model's change from the start."""
 
 
+class SiteSettings(Settings):
+    """The ``[sites]`` table, for ``--runtime flower``."""
+
+    deadline: Annotated[float, Field(gt=0, le=30 * 86400)] = 600.0
+    """Seconds that sites have to answer. One that misses it sits out the rest of the round."""
+    quorum: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The share of the sites that were asked which must answer. With fewer, the run stops."""
+    largest_message: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """In megabytes. By default, 16 times the model, and at least 67."""
+
+
 class Experiment(Settings):
     """The content of an experiment file. Its tables can be given as dicts."""
 
@@ -91,6 +102,7 @@ class Experiment(Settings):
     class_bias: BiasSettings | None = None
     zoo: ZooSettings | None = None
     links: LinkSettings | None = None
+    sites: SiteSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""
     tune: dict[str, Any] | None = None

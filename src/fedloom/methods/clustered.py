@@ -19,8 +19,10 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
+from fedloom.engine.method import COUNTS
 from fedloom.models.sketch import similarities, sketch
 
 _DRAWN = 60
@@ -48,6 +50,9 @@ class FedGraph(Method):
 
     def server_state(self, server: Node) -> State:
         return {"graph": {}}
+
+    def uploads(self, client: Node) -> Uploads:
+        return {self.model: client.model.initial}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()
@@ -111,6 +116,10 @@ class IFCA(Method):
             for _ in range(self.clusters - 1)
         ]
         return {"models": [model.initial | own for own in ({}, *others)], "choices": {}}
+
+    def uploads(self, client: Node) -> Uploads:
+        clusters, update = range(self.clusters), (client.model.initial, COUNTS)
+        return {self.choice: clusters, self.updates: dict.fromkeys(clusters, update)}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()

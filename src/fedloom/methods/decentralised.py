@@ -20,6 +20,7 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
 from fedloom.methods.gossip import OnGraph
@@ -45,6 +46,9 @@ class DisPFL(OnGraph):
             draws = torch.rand(weights[name].shape, generator=generator)
             masks[name] = _largest(draws, math.ceil(self.density * draws.numel()))
         return {"weights": weights | weights.only(masks) * masks, "masks": masks}
+
+    def uploads(self, peer: Node) -> Uploads:
+        return {self.model: peer.model.initial}
 
     def train(self, peer: Node) -> Step:
         masks = peer.state["masks"]
@@ -103,6 +107,9 @@ class DFedPGP(OnGraph):
 
     def client_state(self, client: Node) -> State:
         return super().client_state(client) | {"mass": 1.0}
+
+    def uploads(self, peer: Node) -> Uploads:
+        return {self.body: peer.model.initial.only(peer.model.body)}
 
     def train(self, peer: Node) -> Step:
         model, weights, mass = peer.model, peer.state["weights"], peer.state["mass"]

@@ -3,7 +3,18 @@
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from fedloom.engine.contract import Collect, Fit, Net, Node, Phase, State, Step, Sum, Weights
+from fedloom.engine.contract import (
+    Collect,
+    Fit,
+    Net,
+    Node,
+    Phase,
+    State,
+    Step,
+    Sum,
+    Uploads,
+    Weights,
+)
 from fedloom.errors import InputError
 from fedloom.methods.fedavg import FedAvg
 from fedloom.models.model import Model
@@ -43,6 +54,9 @@ class Scaffold(FedAvg):
     def client_state(self, client: Node) -> State:
         return {"control": client.model.initial.only(client.model.parameters).map(torch.zeros_like)}
 
+    def uploads(self, client: Node) -> Uploads:
+        return super().uploads(client) | {self.control_change: self.client_state(client)["control"]}
+
     def round(self, net: Net) -> list[Phase]:
         return [*super().round(net), Phase(self.move_control, net.server, clients=len(net.clients))]
 
@@ -79,6 +93,9 @@ class FedNova(FedAvg):
     def check(self, model: Model, train: TrainSettings) -> None:
         if train.optimizer != "sgd":
             raise InputError("train.optimizer: fednova needs sgd, with or without momentum")
+
+    def uploads(self, client: Node) -> Uploads:
+        return super().uploads(client) | {self.steps: 1.0}
 
     def train(self, client: Node) -> Step:
         start, rho = client.receive(self.model), client.train.momentum

@@ -10,6 +10,7 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
 
@@ -22,6 +23,9 @@ class FedAvg(Method):
 
     def server_state(self, server: Node) -> State:
         return {"weights": server.model.initial.only(self.shared(server.model))}
+
+    def uploads(self, client: Node) -> Uploads:
+        return {self.update: client.model.initial.only(self.shared(client.model))}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()

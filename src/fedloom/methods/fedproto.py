@@ -18,7 +18,9 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
 )
+from fedloom.engine.method import COUNTS
 
 
 class FedProto(Method):
@@ -38,6 +40,10 @@ class FedProto(Method):
 
     def client_state(self, client: Node) -> State:
         return {"weights": client.model.initial}
+
+    def uploads(self, client: Node) -> Uploads:
+        sums = torch.zeros(client.model.feature_shape), COUNTS
+        return {self.features: dict.fromkeys(range(client.task.outputs), sums)}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()

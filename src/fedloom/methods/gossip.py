@@ -21,6 +21,7 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
 from fedloom.models.biased import biased
@@ -46,6 +47,9 @@ class Gossip(OnGraph):
     """Each peer averages its model with those that it was last sent, trains, and passes it on."""
 
     model = Sum("weights")
+
+    def uploads(self, peer: Node) -> Uploads:
+        return {self.model: peer.model.initial}
 
     def train(self, peer: Node) -> Step:
         weights = peer.state["weights"]

@@ -20,6 +20,7 @@ from fedloom.engine.contract import (
     State,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
 from fedloom.errors import InputError
@@ -73,6 +74,10 @@ class HFedSN(Method):
         for layer in (each for each in self.shared_layers or () if not model.names_under(each)):
             hint = suggest(layer, maskable_layers(model))
             raise InputError(f"method.shared_layers: there is no layer '{layer}'. {hint}")
+
+    def uploads(self, client: Node) -> Uploads:
+        shared = client.model.initial.only(self.shared(client.model))
+        return {self.bits: shared.map(Tensor.bool)}
 
     def round(self, net: Net) -> list[Phase]:
         cohort = net.cohort()

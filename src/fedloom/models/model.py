@@ -83,6 +83,16 @@ class Model:
             return generator_states() != before
 
     @cached_property
+    def feature_shape(self) -> tuple[int, ...]:
+        """Of one sample's input to the head."""
+        network, inputs = self.build(), list[Tensor]()
+        head = network.get_submodule(self.head_layer or "")
+        head.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
+        with seeded(Key()), torch.no_grad():
+            network(self.probe(2))
+        return tuple(inputs[-1].shape[1:])
+
+    @cached_property
     def ends_in_head(self) -> bool:
         """Whether the logits are the head's output, with nothing done to it."""
         if self.head_layer is None:

@@ -41,7 +41,7 @@ class Record(Run):
         if not (ledger := self.path / "ledger.jsonl").is_file():
             return bool(self.summary["bytes"]["total"])
         with ledger.open("rb") as lines:
-            return any(json.loads(line)["round"] for line in lines)
+            return any(line["round"] and line["bytes"] for line in map(json.loads, lines))
 
     def figure(self, key: str) -> Any:
         return self.summary.get(key, self.summary["measures"].get(key))
@@ -98,6 +98,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if is_run and not path.is_file():
         raise InputError(f"The run in {folder} has not finished. Run it again to resume it.")
     summary = json.loads(path.read_bytes()) if path.is_file() else None
+    if isinstance(summary, dict) and "site" in summary:
+        raise InputError(f"{folder} is a site's share of a run. The coordinator has the report.")
     if not isinstance(summary, dict) or not (is_run or summary.keys() & _MARKS):
         raise InputError(
             f"{folder} holds no finished run or comparison. "

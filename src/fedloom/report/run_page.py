@@ -64,6 +64,8 @@ def _verdict(run: Record) -> Verdict:
         sentences += receipt["statement"]
     if summary["left_out"]:
         sentences.append(f"Clients' results left out for NaN or infinity: {summary['left_out']:,}.")
+    if summary.get("missed"):
+        sentences.append(f"Times that a site missed a round: {summary['missed']:,}.")
     sentences.append("This is one seed. To tell a difference from noise, use fedloom compare.")
     return Verdict(sentences)
 

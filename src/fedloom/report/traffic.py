@@ -40,7 +40,13 @@ def run_traffic(run: Record) -> list[Block]:
         f"{_COUNTED} The busiest node is {name}, which sent {size(node['sent'])} and received "
         f"{size(node['received'])}."
     )
-    if extra := run.summary["evaluation_bytes"]:
+    if relayed := run.summary.get("relayed_bytes"):
+        caption += (
+            f" The relay really carried {size(relayed['down'])} to the sites and "
+            f"{size(relayed['up'])} from them, of which {size(run.summary['evaluation_bytes'])} "
+            "was evaluation."
+        )
+    elif extra := run.summary["evaluation_bytes"]:
         caption += f" Evaluation at the clients would send a further {size(extra)}."
     return [Table(["Tier", "Direction", "Bytes", "In a round", "Share"], rows, caption, (0, 1))]
 

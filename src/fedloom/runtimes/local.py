@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 class LocalRuntime:
     def __init__(self, world: World) -> None:
-        self._world = world
+        self._world, self.device = world, world.device.type
         self._children: list[tuple[BaseProcess, Connection]] = []
         self.workers = 1
 
@@ -132,14 +132,18 @@ def _serve(world: World, pipe: Connection) -> None:
     pipe.send(_can_differentiate())
     while True:
         job = pipe.recv()
-        try:
-            reply: Any = job(world), None
-        except (InputError, RunError) as error:
-            reply = None, error
-        except Exception:
-            reply = None, RuntimeError(f"in a worker:\n{traceback.format_exc()}")
-        pipe.send(reply)
-        del job, reply
+        pipe.send(attempted(job, world))
+        del job
+
+
+def attempted(job: Callable[[World], T], world: World) -> tuple[T | None, Exception | None]:
+    """A job's result, or its error in a form that can leave the worker."""
+    try:
+        return job(world), None
+    except (InputError, RunError) as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(f"in a worker:\n{traceback.format_exc()}")
 
 
 def _die_with_parent() -> None:

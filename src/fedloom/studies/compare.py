@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from fedloom.experiment.assemble import assemble
-from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import claimed
 from fedloom.experiment.settings import Experiment
@@ -104,8 +102,8 @@ class _Plan:
             try:
                 for candidate in candidates:
                     read_experiment(entrant.experiment, candidate).method.build()
-                assemble(
-                    read_experiment(entrant.experiment, candidates[0]), runner.given, runner.device
+                runner.host.assemble(
+                    read_experiment(entrant.experiment, candidates[0]), runner.given
                 )
             except InputError as error:
                 raise InputError(
@@ -125,7 +123,9 @@ class _Plan:
             self._notes.append(f"Not tuned, which may count against them: {', '.join(untuned)}.")
         if (
             experiment.partition.validation
-            or split_data(experiment, self._runner.given.data)[0].validation
+            or self._runner.host.assemble(
+                entrants[0].experiment, self._runner.given
+            ).world.dataset.validation
         ):
             return entrants
         self._notes.append(

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import Diverged
-from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.assemble import Given
+from fedloom.experiment.hosts import Host
 from fedloom.experiment.identity import comparable
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
@@ -32,12 +33,11 @@ class Attempt:
 class Runner:
     given: Given
     observer: Observer
-    workers: int | None
-    device: str
+    host: Host
 
     def attempt(self, out: Path, name: str, experiment: Experiment, label: str) -> Attempt:
         """Run, resume or reuse. Changed settings, data or code lead to another folder."""
-        assembly = assemble(experiment, self.given, self.device)
+        assembly = self.host.assemble(experiment, self.given)
         table = assembly.experiment.table(defaults=True)
         settings = comparable(table) | {"rounds": experiment.rounds}
         identity = [name, settings, assembly.digests, _own_code()]
@@ -46,7 +46,7 @@ class Runner:
         folder = out / "runs" / plain / f"seed-{experiment.seed}-{digest}"
         self.observer.next_run(label)
         try:
-            return Attempt(settings, execute(assembly, folder, self.observer, self.workers))
+            return Attempt(settings, execute(assembly, folder, self.observer, self.host))
         except Diverged as error:
             self.observer.note(f"{label}: {error.cause}")
             return Attempt(settings, None, error.cause)

@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 
 from fedloom.embeddings.settings import EmbeddingSettings, is_a_model
+from fedloom.engine.parcel import Parcel
 from fedloom.engine.world import World
 from fedloom.errors import InputError, RunError
-from fedloom.experiment.assemble import Assembly, Given, assemble
+from fedloom.experiment.assemble import Assembly, Given
 from fedloom.experiment.dealing import split_data
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RunFolder, claimed
+from fedloom.experiment.hosts import Host
 from fedloom.experiment.identity import differences
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.settings import PARTS, Experiment, ZooSettings
 from fedloom.files import write_atomically, write_json
-from fedloom.runtimes.local import local_runtime, repeatable, worker_count
+from fedloom.runtimes.local import repeatable
 from fedloom.zoos import graph
 from fedloom.zoos.classification import classify
-from fedloom.zoos.reader import FORMAT, MANIFEST, MARK, START, Zoo, write_shard
+from fedloom.zoos.reader import FORMAT, MANIFEST, MARK, START, Zoo, shard_path, write_shard
 from fedloom.zoos.release import write_release
 from fedloom.zoos.training import Member, head_matrix, is_whole, train_shard
 
@@ -38,13 +40,12 @@ class _ZooWorld(World):
 
 @dataclass(frozen=True)
 class _Shard:
-    folder: Path
     number: int
     size: int
 
-    def __call__(self, world: Any) -> None:
+    def __call__(self, world: Any) -> dict[str, Parcel]:
         members = world.members[self.number * self.size :][: self.size]
-        train_shard(world, self.folder, self.number, list(members))
+        return train_shard(world, list(members))
 
 
 def build(
@@ -52,12 +53,11 @@ def build(
     given: Given,
     out: Path,
     observer: Observer,
-    workers: int | None,
-    device: str,
+    host: Host,
     restart: bool,
 ) -> Zoo:
-    settings, workers = experiment.zoo or ZooSettings(), worker_count(workers)
-    assembly, members = _assembled(experiment, given, settings, device)
+    settings = experiment.zoo or ZooSettings()
+    assembly, members = _assembled(experiment, given, settings, host)
     size = sum(tensor.nbytes for tensor in assembly.world.model.initial.values())
     in_a_shard = max(1, min(_MOST_IN_A_SHARD, _SHARD_BYTES // size))
     shards = -(-len(members) // in_a_shard)
@@ -67,16 +67,18 @@ def build(
             fields = {name: getattr(assembly.world, name) for name in World.__dataclass_fields__}
             fields.update(secret=RunFolder(out).secret(), members=tuple(members))
             world = _ZooWorld(**fields)
-            missing = [_Shard(out, n, in_a_shard) for n in range(shards) if not is_whole(out, n)]
+            missing = [_Shard(n, in_a_shard) for n in range(shards) if not is_whole(out, n)]
             if (needed := size * min(len(members), len(missing) * in_a_shard)) > shutil.disk_usage(
                 out
             ).free:
                 raise InputError(f"--out: the models need {needed / 1e9:,.1f} GB, and less is free")
             observer.start(shards - len(missing), shards, f"A zoo of {len(members):,} models")
-            with local_runtime(world, min(workers, len(missing))) as runtime:
+            with host.runtime(world, len(missing), observer) as runtime:
                 while jobs := missing[: runtime.workers]:
                     missing = missing[len(jobs) :]
-                    runtime.map(jobs)
+                    for job, files in zip(jobs, runtime.map(jobs), strict=True):
+                        for kind, content in files.items():
+                            write_shard(shard_path(out, job.number, kind), content.open())
                     observer.round({"round": shards - len(missing)})
             return _finished(out, world, assembly.experiment, settings, in_a_shard)
     except OSError as error:
@@ -84,7 +86,7 @@ def build(
 
 
 def _assembled(
-    experiment: Experiment, given: Given, settings: ZooSettings, device: str
+    experiment: Experiment, given: Given, settings: ZooSettings, host: Host
 ) -> tuple[Assembly, list[Member]]:
     table = experiment.table(defaults=False)
     ignored = "method", "rounds", "clients_per_round", "topology", "class_bias", *PARTS
@@ -101,7 +103,7 @@ def _assembled(
         raise InputError("zoo.variants: planted groups and withdrawals go with one partition only")
     files = [read_experiment(table, {"partition.kind": kind}) for kind in kinds]
     first, *others = files or [read_experiment(table)]
-    assembly, members = assemble(first, given, device), []
+    assembly, members = host.assemble(first, given), []
     if (world := assembly.world).dataset.schema.std is None:
         raise InputError(
             "data.schema: a zoo's clients exchange nothing, so declare mean and std. "

@@ -1,4 +1,4 @@
-"""One shard's models: trained, scored and written by a worker."""
+"""One shard's models: trained and scored by a worker."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedloom.data.samples import Samples
+from fedloom.engine.parcel import Parcel
 from fedloom.engine.world import World
 from fedloom.errors import Diverged
 from fedloom.models.model import Model
@@ -17,7 +18,7 @@ from fedloom.partitions.clients import Clients
 from fedloom.training.order import Order
 from fedloom.training.requests import Fit
 from fedloom.weights import Weights
-from fedloom.zoos.reader import shard_path, write_shard
+from fedloom.zoos.reader import shard_path
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def is_whole(folder: Path, number: int) -> bool:
     return True
 
 
-def train_shard(world: World, folder: Path, number: int, members: list[Member]) -> None:
+def train_shard(world: World, members: list[Member]) -> dict[str, Parcel]:
+    """The tensors of its files, by kind."""
     start = world.model.initial
     orders = [
         Order(Fit(start, m.data(world)), world.train, world.key("zoo", m.id)) for m in members
@@ -76,8 +78,8 @@ def train_shard(world: World, folder: Path, number: int, members: list[Member]) 
         "counts": torch.stack([order.request.data.class_counts() for order in orders]),
         "samples": torch.tensor([len(order.request.data) for order in orders]),
     }
-    write_shard(shard_path(folder, number), {n: torch.stack([w[n] for w in models]) for n in start})
-    write_shard(shard_path(folder, number, "index"), index)
+    stacked = {name: torch.stack([weights[name] for weights in models]) for name in start}
+    return {"models": Parcel(stacked), "index": Parcel(index)}
 
 
 def head_matrix(model: Model) -> str | None:

@@ -20,12 +20,17 @@ from fedloom.errors import InputError
 from fedloom.settings import suggest
 
 
-def table_source(table: Path | pd.DataFrame, settings: DataSettings) -> Source:
+def table_source(
+    table: Path | pd.DataFrame, settings: DataSettings, needs_groups: bool = True
+) -> Source:
     """Until ``finish`` has run, the inputs are row numbers, unless they are images."""
     named, names = roles.named_columns(settings), roles.label_names(settings)
     declared = settings.declared.columns
     expected = [name for name, _ in named] + [column.name for column in declared or ()]
     content = read_table(table, settings, expected, training=True)
+    if not needs_groups and settings.group and content.get(settings.group) is None:
+        settings = settings.model_copy(update={"group": None})
+        named = roles.named_columns(settings)
     if not names:
         raise InputError(
             f"data.label: name the column of {content.origin} that holds the labels. "

@@ -8,14 +8,14 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from fedloom.engine.contract import Collect, Method, Net, Node, Panel, Phase, Sum
+from fedloom.engine.contract import Collect, Method, Net, Node, Panel, Phase, Sum, Uploads
 from fedloom.engine.method import Alternative
 from fedloom.errors import InputError
 from fedloom.methods.class_bias import search
 from fedloom.methods.class_panels import class_changes
 from fedloom.methods.fedavg import FedAvg
 from fedloom.models.biased import biased
-from fedloom.models.outline import outline_of, rebuilt
+from fedloom.models.outline import as_data, from_data
 from fedloom.settings import Settings
 
 _EXCHANGES, _USUAL_LOSS = 24, 0.002
@@ -43,6 +43,12 @@ class _BiasStep(Method, BiasSettings):
         if self.bias_data == "validation" and not net.has_validation:
             raise InputError("bias_data: the clients hold out no samples. Set partition.validation")
         return super().review(net)
+
+    def uploads(self, client: Node) -> Uploads:
+        if (offer := client.receive(self.candidates)) is None:
+            return super().uploads(client)
+        biases = offer["biases"]
+        return {self.hits: (biases.int(), biases[0], biases[0].int())}
 
     def finish(self, net: Net) -> list[Phase]:
         pooled, phases = self.topology == "pooled", super().finish(net)
@@ -124,17 +130,14 @@ class _BiasStep(Method, BiasSettings):
         """The model goes out once, and after it only biases."""
         if "bias_search" in server.state:
             return {"biases": search.candidates(server.state["bias_search"])}
-        plain = super().predictor(server)
-        model = outline_of(plain), dict(plain.state_dict())
+        model = as_data(super().predictor(server))
         return {"biases": torch.zeros(1, server.task.outputs), "model": model}
 
     def _counts(self, node: Node, offer: dict[str, Any]) -> tuple[Tensor, ...]:
         """By class: each bias's hits, the first one's expected count, and the samples."""
         data = node.validation if self.bias_data == "validation" else node.data
         if "model" in offer:
-            outline, tensors = offer["model"]
-            network = rebuilt(outline, node.model, node.task)
-            network.load_state_dict(tensors)
+            network = from_data(offer["model"], node.model, node.task)
             node.state["logits"] = node.logits(network, data)
         y, logits = data.y, node.state["logits"]
         right = ((logits + offer["biases"][:, None]).argmax(2) == y).int()

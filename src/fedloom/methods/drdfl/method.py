@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from fedloom.data.samples import Samples
-from fedloom.engine.contract import Batch, BoundModel, Fit, Node, Panel, Step, Sum, Weights
+from fedloom.engine.contract import Batch, BoundModel, Fit, Node, Panel, Step, Sum, Uploads, Weights
 from fedloom.keys import Key
 from fedloom.methods.drdfl.exhibits import latent_panels
 from fedloom.methods.drdfl.network import Disentangler
@@ -68,6 +68,10 @@ class DRDFL(OnGraph):
     def network(self, model: Model, key: Key) -> nn.Module:
         on_latents = self.classifier == "latents"
         return Disentangler(model, self.width, self.hidden, self.latent, on_latents)
+
+    def uploads(self, peer: Node) -> Uploads:
+        mixed = self.mixed(peer)
+        return {self.learngene: mixed["learngene"][0], self.statistics: mixed["statistics"][0]}
 
     def train(self, peer: Node) -> Step:
         state, weights = peer.state, peer.state["weights"]

@@ -21,6 +21,7 @@ from fedloom.engine.contract import (
     Phase,
     State,
     Step,
+    Uploads,
     Weights,
 )
 from fedloom.engine.method import Alternative, Forgotten
@@ -101,6 +102,10 @@ class FedFBD(Method):
         plan = self._plan(server.roster)
         colours = [template(server.shared_influence) for _ in _colours(plan)]
         return {"plan": plan, "colours": colours, "rejected": 0}
+
+    def uploads(self, client: Node) -> Uploads:
+        colours = range(len(_colours(self._plan(client.roster))))
+        return {self.write: client.model.initial, self.address: colours}
 
     def round(self, net: Net) -> list[Phase]:
         asked = requests(net.state["plan"], net.round, net.cohort())

@@ -23,9 +23,10 @@ from fedloom.engine.contract import (
     Stage,
     Step,
     Sum,
+    Uploads,
     Weights,
 )
-from fedloom.engine.method import Alternative
+from fedloom.engine.method import COUNTS, Alternative
 from fedloom.errors import InputError
 from fedloom.methods.class_panels import class_changes, in_percent
 from fedloom.methods.fedavg import FedAvg
@@ -89,6 +90,13 @@ class PKD(FedAvg):
         if any(len(group) < 2 for group in self._given_groups(net.classes)):
             raise InputError("method.groups: a group needs at least two different classes")
         return []
+
+    def uploads(self, client: Node) -> Uploads:
+        classes, (members, _) = client.task.outputs, client.receive(self.experts) or ((), ())
+        return super().uploads(client) | {
+            self.softmax_sums: torch.zeros(classes, classes),
+            self.expert_updates: dict.fromkeys(range(len(members)), (client.model.initial, COUNTS)),
+        }
 
     def round(self, net: Net) -> list[Phase]:
         cohort, phases = net.cohort(), []

@@ -88,7 +88,7 @@ def _forgetting(audited: bool) -> Any:
         for mode in ("exact", "replace") * (name in _PLANS) + ("retrain",) * audited:
             request = Request(run.path, 0, mode, runner.given, None)
             out = run.path.with_name(f"{run.path.name}-{mode}")
-            runs[mode] = forget(request, out, Observer(), runner.workers, runner.device)
+            runs[mode] = forget(request, out, Observer(), runner.host)
         found = {f"{mode}_accuracy": each.summary["accuracy"] for mode, each in runs.items()}
         for mode, each in runs.items() if audited else ():
             again = reopen_with_data(each.path, runner.given)

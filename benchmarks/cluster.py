@@ -1,0 +1,18 @@
+"""A Ray cluster of two nodes on loopback, with a core each. It prints its address, and waits."""
+
+import signal
+import sys
+
+from peers import offline
+
+if __name__ == "__main__":
+    offline.require()
+
+    from ray.cluster_utils import Cluster
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    node = {"num_cpus": 1, "object_store_memory": 500 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    cluster.add_node(**node)
+    print(f"Address: {cluster.address}", flush=True)
+    signal.pause()

@@ -1,0 +1,82 @@
+"""Where a command's runs take place: this machine, or a Ray cluster."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedloom.engine.evaluation import Evaluator
+from fedloom.engine.ledger import Ledger
+from fedloom.engine.runtime import Runtime
+from fedloom.engine.world import World
+from fedloom.experiment.assemble import Assembly, Given, assemble, check_device
+from fedloom.experiment.observer import Observer
+from fedloom.experiment.settings import Experiment
+from fedloom.runtimes.local import local_runtime, worker_count
+from fedloom.runtimes.ray import RayRuntime
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A run that is about to start or to go on."""
+
+    experiment: Experiment
+    world: World
+    out: Path
+    ledger: Ledger
+    observer: Observer
+
+
+class Host:
+    """This machine."""
+
+    def __init__(self, workers: int | None = None, device: str = "auto") -> None:
+        self.workers, self.device = worker_count(workers), check_device(device)
+
+    def assemble(self, experiment: Experiment, given: Given) -> Assembly:
+        return assemble(experiment, given, self.device)
+
+    def runtime(
+        self, world: World, most: int, observer: Observer
+    ) -> AbstractContextManager[Runtime]:
+        """``most`` is the number of workers that can be kept busy."""
+        return local_runtime(world, min(self.workers, most))
+
+    @contextmanager
+    def engaged(self, launch: Launch) -> Iterator[tuple[Runtime, Evaluator]]:
+        world = launch.world
+        with self.runtime(world, len(world.clients.names), launch.observer) as runtime:
+            yield runtime, Evaluator(world, runtime, launch.experiment.evaluate)
+
+    def describe(self, runtime: Runtime) -> str:
+        return "the GPU" if runtime.device == "cuda" else counted(runtime.workers, "worker")
+
+    def close(self) -> None:
+        pass
+
+
+class RayHost(Host):
+    """Clients' steps and evaluation run on the cluster, and the rest in this process."""
+
+    def __init__(self, address: str, workers: int | None, device: str) -> None:
+        super().__init__(workers, device)
+        self._cluster = RayRuntime(address, workers, self.device)
+
+    def assemble(self, experiment: Experiment, given: Given) -> Assembly:
+        return assemble(experiment, given, "cpu")
+
+    def runtime(
+        self, world: World, most: int, observer: Observer
+    ) -> AbstractContextManager[Runtime]:
+        self._cluster.load(world, most, observer.note)
+        return nullcontext(self._cluster)
+
+    def describe(self, runtime: Runtime) -> str:
+        return counted(runtime.workers, "Ray worker") + " with GPUs" * (runtime.device == "cuda")
+
+    def close(self) -> None:
+        self._cluster.close()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,1 @@
+"""Runs between real sites, each of which keeps its own data. Flower carries the messages."""

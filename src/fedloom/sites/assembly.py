@@ -1,0 +1,128 @@
+"""One experiment file, as a coordinator with no data reads it, and as a site with its own does."""
+
+import json
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from fedloom import usercode
+from fedloom.data.dataset import Dataset, Rows
+from fedloom.data.labels import natural_order
+from fedloom.data.schema import Schema
+from fedloom.data.sources import load_site_data
+from fedloom.engine.codec import decode, encode
+from fedloom.engine.world import Pace, World
+from fedloom.errors import InputError
+from fedloom.experiment.assemble import Assembly, Given, assemble, make_world, stages_of
+from fedloom.experiment.dealing import partition_of, split_key
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_atomically
+from fedloom.partitions.clients import Clients, find_clients, make_clients
+from fedloom.partitions.settings import PartitionSettings
+from fedloom.sites.protocol import Recipe, Rejected
+
+_SHARES = {"local_test", "validation", "seed"}
+_ELSEWHERE: Rows = np.empty(0, np.int64)
+"""The rows of a client whose data is at another site."""
+
+
+def at_coordinator(experiment: Experiment, given: Given, sites: list[str]) -> Assembly:
+    data, partition = experiment.data, experiment.partition
+    refused = {
+        "data=, model= and method=: sites need files, which the experiment names": given != Given(),
+        "data.train_limit: nobody can draw from all sites' rows. Remove it": data.train_limit,
+        "data.test_limit: nobody can draw from all sites' rows. Remove it": data.test_limit,
+        "embedding: sites do not run a frozen backbone. Remove it": experiment.embedding,
+    }
+    for problem in (problem for problem, found in refused.items() if found):
+        raise InputError(problem)
+    roster = tuple(natural_order(sites))
+    gone = find_clients("partition.exclude", (*partition.exclude, *partition.withdrawn), roster)
+    if not (rows := {name: _ELSEWHERE for name in roster if name not in gone}):
+        raise InputError("partition.exclude: no site is left")
+    dataset = Dataset.without_samples(declared_schema(experiment))
+    if partition_of(experiment).kind != "group" and "kind" in partition.model_fields_set:
+        note = f"Each site is a client, so the {partition.kind} partition is not used."
+        dataset = replace(dataset, notes=(note,))
+    kept = partition.model_dump(include=_SHARES | {"exclude", "withdrawn"})
+    table = experiment.table(defaults=False) | {"partition": kept | {"kind": "group"}}
+    table["data"].pop("source", None)
+    clients = Clients(rows, rows if partition.validation else {}, roster=roster)
+    assembly = assemble(read_experiment(table), Given(), "cpu", (dataset, clients))
+    if assembly.world.method.topology == "pooled":
+        raise InputError("method.name: this method pools the data, and sites keep theirs")
+    # A site keeps the states of its last few rounds, so no checkpoint may be older than those.
+    world = replace(assembly.world, pace=Pace(checkpoint_seconds=0))
+    return replace(assembly, world=world, digests=assembly.digests | {"sites": json.dumps(roster)})
+
+
+def declared_schema(experiment: Experiment) -> Schema:
+    data = experiment.data
+    schema = data.declared
+    if schema.std is None and schema.bits:
+        schema = schema.model_copy(update={"mean": (0.0,), "std": (2.0**schema.bits - 1,)})
+    needed = ["classes", "shape", "mean", "std", *["columns"] * bool(data.group and not data.image)]
+    if missing := [key for key in needed if getattr(schema, key) is None]:
+        raise InputError(
+            f"data.schema: sites must agree on {', '.join(missing)} beforehand. `fedloom init` "
+            "writes them from a sample of the data."
+        )
+    several = isinstance(data.label, tuple) and len(data.label) > 1
+    task = schema.task or ("multi-label" if several else "single-label")
+    return schema.model_copy(update={"task": task})
+
+
+def recipe_of(experiment: Experiment, world: World) -> Recipe:
+    table, code = experiment.table(defaults=True), {}
+    table["model"].pop("weights", None)
+    table.pop("sites", None)
+    for section in ("model", "method"):
+        if usercode.names_a_file(name := table[section]["name"]):
+            files = usercode.sources(f"{section}.name", name)
+            folder = next(iter(files)).parent
+            code[section] = {f.relative_to(folder).as_posix(): text for f, text in files.items()}
+            table[section]["name"] = Path(name).name
+    return Recipe(
+        settings=json.dumps(table),
+        first_rounds=sum(stage.rounds for stage in world.stages),
+        roster=list(world.clients.everyone),
+        names=list(world.clients.names),
+        code=code,  # type: ignore[arg-type]
+        start=encode(world.model.initial),
+    )
+
+
+def own_data(experiment: Experiment, name: str, source: Path) -> tuple[Dataset, Clients]:
+    """The rows that this site would have as a client of a local run on everyone's data."""
+    key, agreed = split_key(experiment), declared_schema(experiment)
+    settings = experiment.data.model_copy(update={"source": str(source), "declared": agreed})
+    dataset = load_site_data(settings, key("data"), name)
+    if dataset.learnt:
+        raise InputError(f"data.schema.{dataset.learnt[0]}: sites must agree on this beforehand")
+    shares: dict[str, Any] = experiment.partition.model_dump(include=_SHARES)
+    partition = PartitionSettings(kind="group", **shares)
+    return dataset, make_clients(dataset, partition, key("partition"), lambda: _ELSEWHERE)
+
+
+def at_site(recipe: Recipe, folder: Path, name: str, source: Path) -> tuple[Experiment, World]:
+    """The user's files are written into the run's folder, and are run from there."""
+    table = json.loads(recipe.settings)
+    for section, files in recipe.code.items():
+        for file, text in files.items():
+            if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts:
+                raise Rejected("it names a file outside the run's folder")
+            (folder / "code" / section / path).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / "code" / section / path, text)
+        table[section]["name"] = str(folder / "code" / section / Path(table[section]["name"]).name)
+    experiment = read_experiment(table, {"data.source": source})
+    dataset, own = own_data(experiment, name, source)
+    rows = dict.fromkeys(recipe.names, _ELSEWHERE) | dict(own.train)
+    clients = replace(own, train=rows, roster=tuple(recipe.roster))
+    world = make_world(experiment, experiment.method.build(), None, dataset, clients)
+    model = world.model.starting_at(decode(recipe.start))
+    return experiment, replace(
+        world, model=model, stages=stages_of(world.method, recipe.first_rounds)
+    )

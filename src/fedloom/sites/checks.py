@@ -1,0 +1,100 @@
+"""A site's reply as the engine's own types, or `Rejected`. Nothing in it is trusted."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fedloom.data.ranks import Ranks
+from fedloom.data.tasks import Tally, Task
+from fedloom.engine.channels import Channel, Sum
+from fedloom.engine.codec import CodecError, decode, settled
+from fedloom.engine.forms import expected_form, misfit
+from fedloom.engine.method import channels_of
+from fedloom.engine.node import Node
+from fedloom.engine.steps import Letter, Outcome, Steps, Turn
+from fedloom.engine.sums import times
+from fedloom.engine.world import World
+from fedloom.experiment.results import RESERVED
+from fedloom.sites.protocol import Counts, Posted, Rejected, StepReply
+
+
+def checked_step(
+    world: World,
+    job: Steps,
+    turn: Turn,
+    reply: StepReply | None,
+    most_bytes: int,
+    unchecked: Callable[[Channel], None],
+) -> tuple[Outcome, list[Letter]]:
+    """``unchecked`` hears of a channel whose form the method has not declared."""
+    if reply is None:
+        raise Rejected("it is not the reply to a step")
+    if taken := RESERVED & reply.logged.keys():
+        raise Rejected(f"it logs a value under the name '{min(taken)}'")
+    client, method = Node(world, turn.name, job.clock, None, turn.inbox), world.methods[job.method]
+    letters, addressed = [], set()
+    for posted in reply.letters:
+        letter = _letter(client, world, posted, most_bytes)
+        channel, (payload, _) = letter.channel, letter.content
+        for receiver in letter.receivers:
+            if (channel, receiver) in addressed:
+                raise Rejected(f"it sends twice to one receiver on '{channel.name}'")
+            addressed.add((channel, receiver))
+        if (form := expected_form(method, client, channel, payload)) is ...:
+            unchecked(channel)
+        elif problem := misfit(payload, form, channel.name):
+            raise Rejected(problem)
+        letters.append(letter)
+    outcome = Outcome(turn.position, turn.name, set(reply.read), dict(reply.logged))
+    return replace(outcome, losses=list(reply.losses), finite=reply.finite), letters
+
+
+def _letter(client: Node, world: World, posted: Posted, most_bytes: int) -> Letter:
+    channels = channels_of(world.methods)
+    if posted.channel >= len(channels):
+        raise Rejected("it uses a channel that the method does not have")
+    channel, links = channels[posted.channel], {world.topology.parents.get(client.name)}
+    if not posted.receivers or set(posted.receivers) - links - set(client.neighbours):
+        raise Rejected(f"it sends on '{channel.name}' to a node that it has no link to")
+    try:
+        (payload, weight), finite = settled(decode(posted.content, most_values=most_bytes // 4))
+        if type(weight) not in (int, float) or not 0 <= weight < 1 << 40:
+            raise Rejected(f"its weight on '{channel.name}' is out of range")
+        finite = finite and (not isinstance(channel, Sum) or settled(times(payload, weight))[1])
+    except (CodecError, TypeError, ValueError, OverflowError, RecursionError):
+        raise Rejected(f"its content on '{channel.name}' is malformed or too large") from None
+    if not finite:
+        raise Rejected(f"its content on '{channel.name}' is not finite")
+    return Letter(channel, tuple(posted.receivers), len(posted.content), (payload, weight))
+
+
+def as_counts(tally: Tally) -> Counts:
+    arrays = tally.confusion, tally.ranks.cells, tally.ranks.counts
+    confusion, cells, counts = (array.astype("<i8").tobytes() for array in arrays)
+    loss = float(np.clip(np.nan_to_num(tally.loss, nan=np.inf), 0, 1e99))
+    return Counts(samples=tally.samples, loss=loss, confusion=confusion, cells=cells, counts=counts)
+
+
+def checked_tally(sent: Counts, task: Task) -> Tally:
+    single = task.name == "single-label"
+    try:
+        confusion, cells, counts = (
+            np.frombuffer(data, "<i8") for data in (sent.confusion, sent.cells, sent.counts)
+        )
+        confusion = confusion.reshape(task.outputs, *([task.outputs] if single else [2, 2]))
+    except ValueError:
+        raise Rejected("its scores have the wrong shape") from None
+    decisions, ranks = sent.samples * task.outputs, Ranks(cells, counts)
+    if not (
+        sent.samples
+        and all(
+            0 <= each.min(initial=0) <= each.max(initial=0) <= decisions
+            for each in (confusion, counts)
+        )
+        and confusion.sum() == (sent.samples if single else decisions)
+        and counts.sum() == decisions
+        and ranks.is_sound(task.outputs)
+    ):
+        raise Rejected("its scores do not add up")
+    return Tally(sent.samples, sent.loss, confusion, ranks)

@@ -1,0 +1,167 @@
+"""Federated evaluation: each site scores on its own held-out data, and sends counts."""
+
+import json
+import math
+import operator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedloom.data.tasks import Tally
+from fedloom.engine.codec import encode
+from fedloom.engine.evaluation import Evaluator, Held, Scores
+from fedloom.engine.measures import alternative_metrics
+from fedloom.engine.method import Panel
+from fedloom.engine.predictors import joint_hash, owners
+from fedloom.engine.rounds import Progress
+from fedloom.engine.runtime import InProcess
+from fedloom.errors import InputError
+from fedloom.experiment.folder import SITES
+from fedloom.experiment.hosts import Launch
+from fedloom.files import write_json
+from fedloom.keys import seeded
+from fedloom.models.outline import as_data, from_data
+from fedloom.sites.checks import checked_tally
+from fedloom.sites.exchange import Exchange
+from fedloom.sites.protocol import Rejected, Reply, Scored, ScoreOrder
+from fedloom.sites.runtime import state_name
+
+
+@dataclass(frozen=True)
+class _Answer:
+    tallies: dict[Held, Tally]
+    local: dict[Held, float]
+    alternatives: dict[str, Tally]
+    hash: str | None
+
+
+class SiteEvaluator(Evaluator):
+    def __init__(self, launch: Launch, exchange: Exchange) -> None:
+        """At a run's first launch, every site checks its data."""
+        world = launch.world
+        super().__init__(world, InProcess(world), launch.experiment.evaluate)
+        self._launch, self._exchange, self.clients = launch, exchange, world.clients.names
+        self._hashes: dict[str, str] = {}
+        self._models(Progress(), last=False)
+        if not (launch.out / SITES).is_file():
+            asked: dict[str, dict[str, Any]] = {name: {} for name in self.clients}
+            write_json(launch.out / SITES, exchange.ask(asked, _size, 0, "check", everyone=True)[0])
+        self._sizes = json.loads((launch.out / SITES).read_bytes())
+
+    @property
+    def notes(self) -> list[str]:
+        personal = (
+            "Personal models stay at their sites, so accuracy is that of each site's model on its "
+            "own test samples."
+        )
+        return [
+            "Each site scored its own held-out samples.",
+            *[personal] * self._world.method.personal,
+        ]
+
+    def scores(self, progress: Progress, last: bool) -> dict[Held, Scores]:
+        world, ledger = self._world, self._launch.ledger
+        absent = world.topology.absent(progress.rounds)
+        names = [name for name in self.clients if last or name not in absent]
+        models, published = (
+            self._models(progress, last),
+            owners(world, progress, names)[0].published,
+        )
+        orders = {
+            name: ScoreOrder(
+                rounds=progress.rounds,
+                last=last,
+                models=models,
+                state=state_name(progress.states.get(name)),
+                published=published.data(),
+            )
+            for name in names
+        }
+        before, asked = ledger.relayed()["total"], {n: {"score": o} for n, o in orders.items()}
+        answers, missed = self._exchange.ask(asked, self._checked, progress.rounds, "evaluation")
+        self._hashes = {name: each.hash for name, each in answers.items() if each.hash}
+        present = {name: each for name, each in answers.items() if name not in absent} or answers
+        kinds: tuple[Held, ...] = ("test", "validation")
+        found = {held: scores for held in kinds if (scores := self._pooled(present, held))}
+        test = found["test"]
+        test.traffic, test.missed = ledger.relayed()["total"] - before, missed
+        for name, model in models.items():
+            if name:
+                tallies = [a.alternatives[name] for a in present.values() if name in a.alternatives]
+                pooled = reduce(operator.add, tallies) if tallies else None
+                test.alternatives[name] = alternative_metrics(world, pooled, model.classes)
+        test.measure_alternatives()
+        return found
+
+    def fingerprint(self, progress: Progress) -> str:
+        if not self._world.method.personal:
+            return super().fingerprint(progress)
+        return joint_hash(self._hashes.get(name, "absent") for name in self.clients)
+
+    def holdings(self) -> dict[str, Any]:
+        """How many samples of each class a site trains on is its own business."""
+        return {"sizes": [self._sizes[name] for name in self.clients]}
+
+    def exhibits(self, progress: Progress) -> list[Panel]:
+        return []
+
+    def _models(self, progress: Progress, last: bool) -> dict[str, Scored]:
+        """Only the models go out, and not the server's state that they are made from."""
+        world = self._world
+        if world.method.personal:
+            return {}
+        [server] = owners(world, progress, ())
+        with seeded(world.key("predict")):
+            others = world.method.alternatives(server.node(world), last)
+            return {"": Scored(model=self._portable(server.predictor(world)), classes=[])} | {
+                name: Scored(model=self._portable(each.build().eval()), classes=list(each.classes))
+                for name, each in others.items()
+            }
+
+    def _portable(self, module: nn.Module) -> bytes:
+        model, outline = self._world.model, as_data(module)
+        try:
+            again, probe = from_data(outline, model, self._world.dataset.task), model.probe(2)
+            with torch.no_grad():
+                same = torch.allclose(again(probe), module(probe), equal_nan=True)
+        except RuntimeError:
+            same = False
+        if not same:
+            raise InputError(
+                "method: sites can score the run's network, an ensemble of it or one with a class "
+                "bias, and this predictor is none of those"
+            )
+        return encode(outline)
+
+    def _checked(self, name: str, reply: Reply) -> _Answer:
+        if (score := reply.score) is None or "test" not in score.tallies:
+            raise Rejected("it holds no scores")
+        task = self._world.dataset.task
+        return _Answer(
+            {held: checked_tally(counts, task) for held, counts in score.tallies.items()},
+            score.local,
+            {key: checked_tally(counts, task) for key, counts in score.alternatives.items()},
+            score.hash,
+        )
+
+    def _pooled(self, answers: dict[str, _Answer], held: Held) -> Scores | None:
+        if not (
+            tallies := [each.tallies[held] for each in answers.values() if held in each.tallies]
+        ):
+            return None
+        tally = reduce(operator.add, tallies)
+        local = {name: each.local[held] for name, each in answers.items() if held in each.local}
+        own = "local_test" if self._launch.experiment.partition.local_test else "group test samples"
+        metrics = self._world.dataset.task.metrics(tally)
+        values = list(local.values()) or [metrics["accuracy"]]
+        metrics["local_accuracy"] = math.fsum(values) / len(values)
+        return Scores(metrics, tally.confusion, local, own if held == "test" else "validation")
+
+
+def _size(name: str, reply: Reply) -> int:
+    if reply.samples is None:
+        raise Rejected("it does not count the site's samples")
+    return reply.samples

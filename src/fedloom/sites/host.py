@@ -1,0 +1,49 @@
+"""Real sites as the place where a command's runs take place."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from fedloom.engine.evaluation import Evaluator
+from fedloom.engine.runtime import Runtime
+from fedloom.experiment.assemble import Assembly, Given
+from fedloom.experiment.hosts import Host, Launch, counted
+from fedloom.experiment.settings import Experiment
+from fedloom.sites.assembly import at_coordinator
+from fedloom.sites.evaluation import SiteEvaluator
+from fedloom.sites.exchange import Exchange, Relay
+from fedloom.sites.runtime import SiteRuntime
+
+
+class SiteHost(Host):
+    """``connect`` is called when the first run starts, and its relay serves all of them."""
+
+    def __init__(
+        self, sites: list[str], connect: Callable[[], AbstractContextManager[Relay]]
+    ) -> None:
+        super().__init__(1, "cpu")
+        self._sites, self._connect, self._stack = sites, connect, ExitStack()
+        self._relay: Relay | None = None
+
+    def assemble(self, experiment: Experiment, given: Given) -> Assembly:
+        return at_coordinator(experiment, given, self._sites)
+
+    @contextmanager
+    def engaged(self, launch: Launch) -> Iterator[tuple[Runtime, Evaluator]]:
+        self._relay = self._relay or self._stack.enter_context(self._connect())
+        words = re.sub(r"[^a-z0-9]+", "-", launch.out.absolute().name.lower()).strip("-")[:40]
+        # The name stays when the folder moves, and a restart draws another.
+        mark, saved = (
+            launch.world.secret("name at the sites").digest.hex()[:12],
+            launch.out / ".name",
+        )
+        if not saved.is_file() or not saved.read_text().endswith(mark):
+            saved.write_text(f"{words or 'run'}-{mark}")
+        exchange = Exchange(launch, self._relay, saved.read_text())
+        yield SiteRuntime(launch, exchange), SiteEvaluator(launch, exchange)
+
+    def describe(self, runtime: Runtime) -> str:
+        return counted(runtime.workers, "site")
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,191 @@
+"""One site's side of a run. Its data, its states and its personal model never leave it."""
+
+import json
+import re
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from fedloom.engine.codec import decode, encode
+from fedloom.engine.evaluation import accuracy_on_own, held_kinds, held_samples, held_shares
+from fedloom.engine.measures import alternative_tally
+from fedloom.engine.method import Alternative, channels_of
+from fedloom.engine.parcel import Parcel
+from fedloom.engine.predictors import Owner, hash_of, logits_of
+from fedloom.engine.steps import Steps, Turn
+from fedloom.engine.world import Clock, World
+from fedloom.errors import InputError
+from fedloom.experiment.folder import RunFolder
+from fedloom.experiment.reopen import save_site_model
+from fedloom.experiment.settings import Experiment
+from fedloom.files import write_atomically
+from fedloom.keys import seeded
+from fedloom.models.outline import from_data
+from fedloom.runtimes.local import repeatable
+from fedloom.sites.assembly import at_site
+from fedloom.sites.checks import as_counts
+from fedloom.sites.protocol import (
+    VERSION,
+    Posted,
+    Recipe,
+    Rejected,
+    Reply,
+    Request,
+    ScoreOrder,
+    ScoreReply,
+    StepOrder,
+    StepReply,
+)
+
+
+@dataclass(frozen=True)
+class _Open:
+    recipe: str
+    folder: Path
+    experiment: Experiment
+    world: World
+
+    def state(self, name: str | None) -> Parcel | None:
+        if name is not None and not (self.folder / "states" / name).is_file():
+            raise InputError(f"states: {self.folder} has lost the state {name}. Restore it.")
+        return (name and Parcel(data=(self.folder / "states" / name).read_bytes())) or None
+
+
+class Site:
+    def __init__(
+        self, name: str, data: Path, runs: Path, device: torch.device, note: Callable[[str], None]
+    ) -> None:
+        self._name, self._data, self._runs = name, data, runs.absolute()
+        self._device, self._note = device, note
+        self._open: _Open | None = None
+
+    def answer(self, data: bytes) -> bytes:
+        ticket = "0" * 32
+        try:
+            request = Request.unpack(data)
+            ticket = request.ticket
+            if request.version != VERSION:
+                raise Rejected("it comes from another version of fedloom")
+            with repeatable(self._device):
+                return self._reply(request).pack()
+        except Rejected as error:
+            self._note(problem := f"The coordinator's message was dropped: {error}")
+        except InputError as error:
+            self._note(str(error))
+            key = re.match(r"(data(\.\w+)*|model\.name|method\.name|states|privacy):", str(error))
+            problem = f"It reports a problem with {key[1] if key else 'its data'}"
+        except Exception as error:
+            self._note(traceback.format_exc())
+            problem = f"It failed with {type(error).__name__}"
+        return Reply(ticket=ticket, problem=f"{problem:.300}. Its own output says more").pack()
+
+    def _reply(self, request: Request) -> Reply:
+        run, ticket = self._opened(request), request.ticket
+        if request.step:
+            return Reply(ticket=ticket, step=self._step(run, request.step))
+        if request.score:
+            with seeded(run.world.key("predict")):
+                return Reply(ticket=ticket, score=self._score(run, request.score))
+        return Reply(ticket=ticket, samples=len(run.world.clients.train[self._name]))
+
+    def _opened(self, request: Request) -> _Open:
+        path, digest = self._runs / request.run, request.recipe_digest
+        if self._open and (self._open.folder, self._open.recipe) == (path, digest):
+            return self._open
+        self._open, folder, saved = None, RunFolder(path), path / "recipes" / digest
+        if request.recipe is None and not saved.is_file():
+            raise InputError(f"states: {path} has been lost. Restore it.")
+        recipe = request.recipe or Recipe.unpack(saved.read_bytes())
+        for each in saved.parent, path / "states":
+            each.mkdir(parents=True, exist_ok=True)
+        experiment, world = at_site(recipe, path, self._name, self._data)
+        digests = {"data": world.dataset.digest()}
+        record = folder.record() or folder.start(
+            {"settings": experiment.table(defaults=True), "digests": digests}
+        )
+        if record["digests"] != digests:
+            raise InputError(f"data: {self._data} has changed since the run in {path} began.")
+        write_atomically(saved, recipe.pack())
+        world = replace(world, secret=folder.secret(), device=self._device)
+        samples = len(world.clients.train[self._name])
+        self._note("\n".join([*world.notes, f"Taking part in {path} with {samples:,} samples."]))
+        self._open = _Open(digest, path, experiment, world)
+        return self._open
+
+    def _step(self, run: _Open, order: StepOrder) -> StepReply:
+        """An order that comes twice gets the same reply, and leaves the same one state."""
+        world, states, name = run.world, run.folder / "states", order.result
+        if (answered := states / f"{name}.reply").is_file():
+            return StepReply.unpack(answered.read_bytes())
+        inbox = {
+            channel: {sender: Parcel(data=data) for sender, data in letters.items()}
+            for channel, letters in order.inbox.items()
+        }
+        turn, arguments = (
+            Turn(0, self._name, run.state(order.state), inbox),
+            json.loads(order.arguments),
+        )
+        job = Steps(
+            Clock(*order.clock), order.method, order.step, order.repeat, arguments, 1, [turn]
+        )
+        [(outcome, letters)] = job.performed(world)
+        job.collected(world, [(outcome, letters)])
+        channels = channels_of(world.methods)
+        reply = StepReply(
+            read=sorted(outcome.read),
+            logged={key: value for key, value in outcome.logged.items() if abs(value) < 1e100},
+            losses=outcome.losses,
+            finite=outcome.finite,
+            has_state=outcome.state is not None,
+            letters=[
+                Posted(channel=channels.index(channel), receivers=list(to), content=encode(content))
+                for channel, to, _, content in (letters if outcome.finite else ())
+            ],
+            trainers=world.trainer.used,  # type: ignore[arg-type]
+        )
+        for file in states.glob("[0-9]*"):
+            if file.suffix or int(file.name.partition("-")[0]) < order.keep_from:
+                file.unlink()
+        if outcome.state is not None:
+            write_atomically(states / name, outcome.state.data())
+        write_atomically(answered, reply.pack())
+        self._note(f"Round {order.clock[2]}: {order.step} is done.")
+        return reply
+
+    def _score(self, run: _Open, order: ScoreOrder) -> ScoreReply:
+        world, name, task = run.world, self._name, run.world.dataset.task
+        built = {
+            key: from_data(decode(each.model), world.model, task)
+            for key, each in order.models.items()
+        }
+        module, digest = built.pop("", None), None
+        local = module
+        if module is None:
+            owner = Owner(name, run.state(order.state), Parcel(data=order.published))
+            module, local = owner.predictor(world), world.method.local_predictor(owner.node(world))
+            if order.last:
+                digest = hash_of(world, owner)
+                save_site_model(run.folder, run.experiment, world, owner, order.rounds)
+                self._note(f"This site's model is in {run.folder}, for predict and export.")
+        kinds = held_kinds(world)
+        samples = {held: held_samples(world, held) for held in kinds}
+        others = {
+            key: alternative_tally(world, Alternative(each.eval, order.models[key].classes))
+            for key, each in built.items()
+        }
+        return ScoreReply(
+            tallies={
+                held: as_counts(task.tally(logits_of(module, own, world), own.y))
+                for held, own in samples.items()
+            },
+            local={
+                held: accuracy_on_own(world, module if local is None else local.eval(), held, name)
+                for held in kinds
+                if name in held_shares(world, held)
+            },
+            alternatives={key: as_counts(tally) for key, tally in others.items() if tally},
+            hash=digest,
+        )

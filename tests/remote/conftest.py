@@ -1,0 +1,23 @@
+"""Ray and Flower start only with the settings that keep them on this machine."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from processes import Processes
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+
+
+@pytest.fixture(scope="module")
+def processes():
+    from peers import offline
+
+    # Ray's socket paths may have only 107 bytes, so the folder's name is short.
+    with tempfile.TemporaryDirectory(prefix="fl", ignore_cleanup_errors=True) as folder:
+        settings = offline.prepare(Path(folder)) | {"RAY_TMPDIR": folder}
+        started = Processes(Path(folder), os.environ | settings)
+        yield started
+        started.close()
