@@ -23,6 +23,8 @@ lint: .venv/ready
 
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/methods.py
+	$(BIN)/python benchmarks/population.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/forgetting.py

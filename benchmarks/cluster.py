@@ -1,6 +1,10 @@
-"""A Ray cluster of two nodes on loopback, with a core each. It prints its address, and waits."""
+"""A Ray cluster of two nodes on loopback, with a core each.
+
+It runs the fedloom command that follows on the cluster. With none, it prints its address and waits.
+"""
 
 import signal
+import subprocess
 import sys
 
 from peers import offline
@@ -15,4 +19,6 @@ if __name__ == "__main__":
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.add_node(**node)
     print(f"Address: {cluster.address}", flush=True)
-    signal.pause()
+    if not sys.argv[1:]:
+        signal.pause()
+    sys.exit(subprocess.call([*sys.argv[1:], "--runtime", "ray", "--address", cluster.address]))

@@ -14,8 +14,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+import tomli_w
 from peers import offline
 
 PEERS = Path(__file__).resolve().parent / "peers"
@@ -26,20 +28,26 @@ TIMEOUT_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Workload:
-    """One local epoch of SGD a round, on equal IID shards of Fashion-MNIST."""
+    """One local epoch of SGD a round, on Fashion-MNIST."""
 
     model: str
     clients: int
     clients_per_round: int
     batch_size: int
     rounds: int
+    alpha: float | None = None
+    """Of a Dirichlet split. By default the shards are equal and IID."""
+    tested: int = 10_000
 
 
-# Rounds are few because a default comparison has 36 launches, and the peers start slowly.
+# Rounds are few because a comparison has many launches, and the peers start slowly.
 WORKLOADS = {
     "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=3),
-    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=5),
+    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=8),
     "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=15),
+    "skewed": Workload("lenet5", 20, clients_per_round=20, batch_size=32, rounds=3, alpha=0.1),
+    "own": Workload("own", clients=100, clients_per_round=10, batch_size=32, rounds=8),
+    "resnet": Workload("resnet18", 375, clients_per_round=2, batch_size=32, rounds=3, tested=500),
 }
 
 # Given a workload and an empty run folder, a system returns the command that trains into it.
@@ -58,34 +66,34 @@ class RunError(Exception):
     """A system failed, or did not do the work that it was given."""
 
 
-def fedloom(data: Path, method: str = "fedavg", evaluated_clients: int | None = None) -> System:
+def experiment_of(workload: Workload, data: Path) -> dict[str, Any]:
+    split = {"kind": "dirichlet", "alpha": workload.alpha} if workload.alpha else {"kind": "iid"}
+    own = f"{PEERS / 'nets.py'}:OwnNet"
+    return {
+        "rounds": workload.rounds,
+        "clients_per_round": workload.clients_per_round,
+        "data": {"source": str(data), "test_limit": workload.tested},
+        "partition": split | {"clients": workload.clients},
+        "model": {"name": own if workload.model == "own" else workload.model},
+        "train": {"optimizer": "sgd", "lr": LEARNING_RATE, "batch_size": workload.batch_size},
+        "evaluate": {"every": 10**6},
+    }
+
+
+def fedloom(data: Path, *options: str) -> System:
     def command(workload: Workload, out: Path) -> list[str]:
-        lines = [
-            "seed = 0",
-            f"rounds = {workload.rounds}",
-            f"clients_per_round = {workload.clients_per_round}",
-            f"data = {{ source = {json.dumps(str(data), ensure_ascii=False)} }}",
-            f'partition = {{ kind = "iid", clients = {workload.clients} }}',
-            f'model = {{ name = "{workload.model}" }}',
-            f'method = {{ name = "{method}" }}',
-            "[train]",
-            'optimizer = "sgd"',
-            f"lr = {LEARNING_RATE}",
-            f"batch_size = {workload.batch_size}",
-            "epochs = 1",
-            "[evaluate]",
-            "every = 1000000",
-        ]
-        if evaluated_clients is not None:
-            lines.append(f"clients = {evaluated_clients}")
-        experiment = out.with_suffix(".toml")
-        experiment.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        return [sys.executable, "-m", "fedloom", "run", str(experiment), "--out", str(out)]
+        file = out.with_suffix(".toml")
+        file.write_text(tomli_w.dumps(experiment_of(workload, data)), encoding="utf-8")
+        return [sys.executable, "-m", "fedloom", "run", str(file), "--out", str(out), *options]
 
     return command
 
 
-def peer(script: str, python: Path, data: Path, processes: int = 1) -> System:
+def on_ray(system: System) -> System:
+    return lambda *both: [sys.executable, str(PEERS.with_name("cluster.py")), *system(*both)]
+
+
+def peer(script: str, python: Path, data: Path, terms: Path, processes: int = 1) -> System:
     def command(workload: Workload, out: Path) -> list[str]:
         return [
             str(python),
@@ -98,6 +106,7 @@ def peer(script: str, python: Path, data: Path, processes: int = 1) -> System:
             f"--rounds={workload.rounds}",
             f"--lr={LEARNING_RATE}",
             f"--data={data}",
+            f"--terms={terms}",
             f"--out={out}",
         ]
 

@@ -25,7 +25,7 @@ def growths(data: Path, rounds: int) -> list[Growth]:
     many = replace(few, clients=10_000)
     short = replace(launch.WORKLOADS["mlp"], rounds=50)
     fedavg = launch.fedloom(data)
-    fedproto = launch.fedloom(data, "fedproto", evaluated_clients=10)
+    fedproto = launch.fedloom(data, "--set=method.name=fedproto", "--set=evaluate.clients=10")
     return [
         Growth("`fedavg`, 1,000 to 10,000 clients", fedavg, few, many),
         Growth("`fedproto`, 1,000 to 10,000 clients", fedproto, few, many),

@@ -8,23 +8,29 @@ import argparse
 import math
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import launch
+import terms
 from launch import Measurement, System, Workload
 
 LABELS = {
     "fedloom": "fedloom",
+    "ray": "fedloom on Ray",
     "flower": "Flower",
     "pfl1": "pfl, one process",
     "pfl2": "pfl, two processes",
 }
 
+PEERS = "flower", "pfl1", "pfl2"
+
 # fedloom writes a checkpoint about every 5 s, and its mean has to pay for some.
 SUSTAINED_SECONDS = 12
 SAMPLING_SHARE = 0.02
+FAR_BEHIND = 1.2
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,11 @@ def compare(
 ) -> dict[str, Result]:
     runs: dict[str, list[Measurement]] = {key: [] for key in systems}
     for attempt in range(tries):
+        best = {key: min(map(median, runs[key])) for key in PEERS if runs.get(key)}
         for key, system in systems.items():
+            # A peer that was far behind the fastest gets no further try.
+            if best.get(key, 0) > FAR_BEHIND * min(best.values(), default=0):
+                continue
             # Reading memory in the first try alone leaves the others undisturbed.
             run = launch.measure(system, workload, SAMPLING_SHARE if attempt == 0 else 0.0)
             runs[key].append(run)
@@ -77,8 +87,10 @@ def summarise(runs: list[Measurement]) -> Result:
     )
 
 
-def table_rows(name: str, workload: Workload, results: dict[str, Result]) -> list[list[str]]:
-    peers = [result for key, result in results.items() if key != "fedloom"]
+def table_rows(
+    name: str, workload: Workload, results: dict[str, Result], floor: float
+) -> list[list[str]]:
+    peers = [result for key, result in results.items() if key in PEERS]
 
     def speed(result: Result) -> str:
         if not peers:
@@ -94,6 +106,7 @@ def table_rows(name: str, workload: Workload, results: dict[str, Result]) -> lis
             f"{result.median:.3f}",
             f"{result.mean:.3f} ({result.mean_rounds})",
             speed(result),
+            f"{floor / result.median:.0%}",
             f"{result.first_round_at:.1f}",
             launch.mebibytes(result.peak_bytes),
             f"{result.accuracy:.1%} ({workload.rounds})",
@@ -109,19 +122,19 @@ def print_report(rows: list[list[str]], tries: int) -> None:
         "Median, s a round",
         "Mean, s a round (rounds)",
         "Speed over the fastest peer (by means)",
+        "Share of the floor",
         "Launch to end of round 1, s",
         "Peak memory, MiB",
         "Accuracy (rounds)",
     ]
     launch.print_table(header, rows)
     print(
-        f"\nHardware: {launch.hardware()}.\n\n"
+        f"\nHardware: {launch.hardware()}. The floor is at {terms.peak_rate() / 1e9:.0f} GFLOP/s.\n\n"
         f"Interleaved tries: {tries}; times are the best. Medians and means leave out round 1 and "
         f"evaluation. fedloom's mean covers about {SUSTAINED_SECONDS} s of rounds or more, in one "
         "longer run if need be, so that it includes checkpoints; the peers write none. Memory is "
         "the summed PSS of the process tree, sampled in the first try. Accuracy is the mean of "
-        "the tries on the test set. A `device` round is only six steps, so its accuracy starts at "
-        "chance; `--only device --rounds 25 --tries 1` shows it learning."
+        "the tries on the test set. All systems have the same split and starting weights."
     )
 
 
@@ -156,7 +169,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--tries must be at least 1")
     if arguments.rounds is not None and arguments.rounds < 2:
         parser.error("--rounds must be at least 2, because round 1 is the warm-up")
-    if arguments.systems != ["fedloom"] and not arguments.peers_python.is_file():
+    if set(arguments.systems) & set(PEERS) and not arguments.peers_python.is_file():
         parser.error(
             f"{arguments.peers_python} does not exist. Install benchmarks/peers/requirements.txt "
             "in a virtual environment, and name its interpreter with --peers-python."
@@ -168,22 +181,30 @@ def main() -> None:
     arguments = parse_arguments()
     # Resolving the interpreter's symbolic link would leave its virtual environment.
     python, data = arguments.peers_python.absolute(), arguments.data
+    scratch = tempfile.TemporaryDirectory()
+    agreed = Path(scratch.name, "terms.npz")
     available = {
         "fedloom": launch.fedloom(data),
-        "flower": launch.peer("flower_fedavg.py", python, data),
-        "pfl1": launch.peer("pfl_fedavg.py", python, data),
-        "pfl2": launch.peer("pfl_fedavg.py", python, data, processes=2),
+        "ray": launch.on_ray(launch.fedloom(data)),
+        "flower": launch.peer("flower_fedavg.py", python, data, agreed),
+        "pfl1": launch.peer("pfl_fedavg.py", python, data, agreed),
+        "pfl2": launch.peer("pfl_fedavg.py", python, data, agreed, processes=2),
     }
-    systems = {key: available[key] for key in arguments.systems}
     rows: list[list[str]] = []
     try:
         for name in arguments.only:
             workload = launch.WORKLOADS[name]
             workload = replace(workload, rounds=arguments.rounds or workload.rounds)
-            rows += table_rows(name, workload, compare(name, workload, systems, arguments.tries))
+            systems = {k: available[k] for k in arguments.systems if k != "ray" or name == "silo"}
+            terms.write_terms(world := terms.world_of(launch.experiment_of(workload, data)), agreed)
+            floor = terms.floor_seconds(world)
+            rows += table_rows(
+                name, workload, compare(name, workload, systems, arguments.tries), floor
+            )
     except launch.RunError as error:
         sys.exit(str(error))
     finally:
+        scratch.cleanup()
         # A late failure should not cost the workloads that took minutes to finish.
         if rows:
             print_report(rows, arguments.tries)

@@ -16,6 +16,7 @@ import numpy as np
 import task
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data.dataset import Dataset
@@ -80,8 +81,13 @@ def main() -> None:
     torch.set_num_threads(max(1, task.cores() // distributed.world_size))
 
     classifier = Classifier(task.resident_model(settings))
+    sizes = task.client_sizes(settings)
+    unequal = len(set(sizes)) > 1
     clients = FederatedDataset(
-        lambda client: Dataset(task.client_data(settings, client)), cohorts(settings).__next__
+        lambda client: Dataset(task.client_data(settings, client)),
+        cohorts(settings).__next__,
+        # With these, pfl balances its processes' loads.
+        user_id_to_weight=dict(enumerate(sizes)) if unequal else None,
     )
     UnevaluatedFedAvg().run(
         algorithm_params=NNAlgorithmParams(
@@ -90,8 +96,10 @@ def main() -> None:
             train_cohort_size=settings.clients_per_round,
             val_cohort_size=None,
         ),
-        # The shards are equal, so pfl's unweighted mean is FedAvg's weighted one.
-        backend=SimulatedBackend(training_data=clients, val_data=None),
+        # With equal shards, pfl's unweighted mean is FedAvg's weighted one.
+        backend=SimulatedBackend(
+            training_data=clients, val_data=None, postprocessors=[WeightByDatapoints()] * unequal
+        ),
         model=PyTorchModel(
             classifier,
             local_optimizer_create=torch.optim.SGD,

@@ -11,10 +11,12 @@ import os
 import struct
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
+from nets import OwnNet
 from torch import Tensor, nn
 
 
@@ -28,6 +30,8 @@ class Settings:
     lr: float
     seed: int
     data: Path
+    terms: Path
+    """The split and the starting weights, which are the same for every system."""
     out: Path
 
 
@@ -39,6 +43,7 @@ def parse_settings(description: str | None) -> Settings:
     parser.add_argument("--lr", type=float, default=0.05)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--terms", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     return Settings(**vars(parser.parse_args()))
 
@@ -80,26 +85,64 @@ def mlp() -> nn.Module:
     )
 
 
-MODELS = {"lenet5": lenet5, "mlp": mlp}
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        first, second = _normed(inputs, outputs, 3, stride), _normed(outputs, outputs, 3, 1)
+        self.inner = nn.Sequential(first, nn.ReLU(inplace=True), second)
+        self.shortcut = _normed(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.inner(x).add_(self.shortcut(x)).relu_()
+
+
+def _normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+def resnet18() -> nn.Module:
+    """11,172,810 parameters."""
+    blocks = [Block(*pair) for pair in pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]
+    end = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    network = nn.Sequential(_normed(1, 64, 3, 1), nn.ReLU(inplace=True), *blocks, *end)
+    return network.to(memory_format=torch.channels_last)
+
+
+def own() -> nn.Module:
+    return OwnNet().to(memory_format=torch.channels_last)
+
+
+MODELS = {"lenet5": lenet5, "mlp": mlp, "resnet18": resnet18, "own": own}
 
 
 @functools.cache
 def resident_model(settings: Settings) -> nn.Module:
     """This process's one model, which all of its clients train in turn."""
     torch.manual_seed(settings.seed)
-    return MODELS[settings.model]()
+    model, start = MODELS[settings.model](), _terms(settings, "start")
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    for parameter, values in zip(model.parameters(), start.split(sizes), strict=True):
+        parameter.detach().copy_(values.view(parameter.shape))
+    return model
+
+
+def client_sizes(settings: Settings) -> list[int]:
+    return _terms(settings, "sizes").tolist()
 
 
 def client_data(settings: Settings, client: int) -> tuple[Tensor, Tensor]:
     """A client's samples in a fresh order, so that an epoch's batches are plain slices."""
     images, labels, shards = _training_set(settings)
-    order = shards[client][torch.randperm(shards.shape[1])]
+    order = shards[client][torch.randperm(len(shards[client]))]
     return _scaled(images.index_select(0, order)), labels[order]
 
 
 @torch.inference_mode()
 def accuracy(model: nn.Module, settings: Settings) -> float:
-    images, labels = _read_split(settings.data, "t10k")
+    images, labels = (each[_terms(settings, "test")] for each in _read_split(settings.data, "t10k"))
+    model.eval()
     # Small batches keep evaluation from setting the run's peak memory.
     predicted = torch.cat([model(_scaled(batch)).argmax(1) for batch in images.split(250)])
     return int((predicted == labels).sum()) / len(labels)
@@ -129,12 +172,15 @@ class Record:
 
 
 @functools.cache
-def _training_set(settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """Images, labels and a row of sample indices for each client, read once by each process."""
+def _training_set(settings: Settings) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    """Images, labels and each client's rows, read once by each process."""
     images, labels = _read_split(settings.data, "train")
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(settings.seed))
-    size = len(labels) // settings.clients
-    return images, labels, order[: size * settings.clients].view(settings.clients, size)
+    return images, labels, _terms(settings, "rows").split(client_sizes(settings))
+
+
+def _terms(settings: Settings, name: str) -> Tensor:
+    with np.load(settings.terms) as terms:
+        return torch.from_numpy(terms[name])
 
 
 def _scaled(images: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from fedloom.data.catalogue import CATALOGUE
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import MODELS
-from fedloom.partitions.kinds import KINDS, Deal, Lookup, Semantic
+from fedloom.partitions.kinds import KINDS, Deal, Draw, Lookup, Semantic
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import Settings
 from fedloom.studies.papers import STUDIES
@@ -32,7 +32,7 @@ def catalogue() -> dict[str, dict[str, Entry]]:
     }
 
 
-def _partition(kind: Deal | Lookup | Semantic) -> Entry:
+def _partition(kind: Deal | Draw | Lookup | Semantic) -> Entry:
     if isinstance(kind, Semantic):
         return Entry(kind.description, _entry(kind, PartitionSettings, kind.keys).settings)
     return _entry(kind.deal if isinstance(kind, Deal) else kind.read, PartitionSettings, kind.keys)

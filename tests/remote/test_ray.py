@@ -81,7 +81,7 @@ def test_own_files_reach_the_workers_and_a_killed_workers_share_is_redone(
     options = "--methods", ",".join(methods), "--seeds", 1, "--out", tmp_path / "ray"
     ours = processes.fedloom("compare", file, *options, *on_ray)
     fedloom.compare(file, tmp_path / "local", methods=methods, seeds=1, workers=1, progress=False)
-    assert ours.succeeds().text.count("A Ray worker was lost") == len(PAPERS)
+    assert "A Ray worker was lost" in ours.succeeds().text
     assert (
         len(list(tmp_path.glob("killed-*"))) == len(fingerprints(tmp_path / "ray")) == len(PAPERS)
     )

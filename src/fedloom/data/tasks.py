@@ -49,6 +49,14 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def targets(self, y: Tensor) -> Tensor:
+        """A sample's loss has the gradient (probabilities - targets) / terms."""
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+    @abstractmethod
     def logits(self, probabilities: Tensor) -> Tensor:
         """The inverse of `probabilities`, kept finite."""
 
@@ -109,6 +117,9 @@ class SingleLabel(Task):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 
+    def targets(self, y: Tensor) -> Tensor:
+        return torch.zeros(len(y), self.outputs).scatter_(1, y[:, None], 1)
+
     def logits(self, probabilities: Tensor) -> Tensor:
         return probabilities.clamp(min=1e-30).log()
 
@@ -150,6 +161,13 @@ class MultiLabel(Task):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def targets(self, y: Tensor) -> Tensor:
+        return y.float()
+
+    @property
+    def terms(self) -> int:
+        return self.outputs
 
     def logits(self, probabilities: Tensor) -> Tensor:
         return probabilities.logit(1e-7)

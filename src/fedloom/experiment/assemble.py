@@ -76,6 +76,8 @@ def assemble(
     experiment = experiment.model_copy(update={"partition": partition, "topology": topology})
     world = replace(make_world(experiment, method, given.model, dataset, clients), device=place)
     notes = [note for each in world.methods for note in each.review(Net(world, START, None))]
+    if experiment.train.precision == "bfloat16" and place.type == "cpu" and not _has_bfloat16():
+        notes.append("This processor has no bfloat16 arithmetic, so train.precision slows it down.")
     world = replace(world, notes=(*world.notes, *notes))
     return Assembly(experiment, world, _digests(experiment, given, world))
 
@@ -136,6 +138,10 @@ def choose_device(name: str) -> torch.device:
     if check_device(name) == "cuda" and not torch.cuda.is_available():
         raise InputError("--device: PyTorch finds no CUDA device here. Use --device cpu.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _has_bfloat16() -> bool:
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def _overridden(experiment: Experiment, method: Method) -> list[str]:

@@ -11,7 +11,7 @@ from fedloom.data.labels import fold, natural_order, rows_by_name
 from fedloom.data.stratify import held_out
 from fedloom.errors import InputError
 from fedloom.keys import Key
-from fedloom.partitions.kinds import KINDS, Deal, Semantic
+from fedloom.partitions.kinds import KINDS, Deal, Draw, Semantic
 from fedloom.partitions.modelnet import modelnet_clients
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import look_up, suggest
@@ -82,6 +82,11 @@ def make_clients(
         ):
             return Clients(drawn, group_test=tests, roster=tuple(drawn), bases=bases)
         hands = dict(drawn)
+    elif isinstance(kind, Draw):
+        lazy = kind.read(dataset, settings, key("draw"))
+        if not (settings.exclude or settings.withdrawn):
+            return Clients(lazy, roster=tuple(lazy))
+        hands = dict(lazy)
     elif isinstance(kind, Deal):
         hands = _dealt(kind, strata, together, settings, key)
     else:

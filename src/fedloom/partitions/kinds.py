@@ -1,14 +1,16 @@
 """The ways to deal samples out. Each returns the rows of every client, and none retries."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedloom.data.dataset import Dataset, Rows
 from fedloom.errors import InputError
+from fedloom.keys import Key
 from fedloom.partitions import given
+from fedloom.partitions.overlap import overlap
 from fedloom.partitions.settings import PartitionSettings
 
 Rng = np.random.Generator
@@ -96,18 +98,25 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class Draw:
+    read: Callable[[Dataset, PartitionSettings, Key], Mapping[str, Rows]]
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Semantic:
     description: str
     keys: tuple[str, ...]
 
 
 _DRAWS = "clients", "classes_per_client", "samples_per_class", "test_per_class", "even", "disjoint"
-KINDS: dict[str, Deal | Lookup | Semantic] = {
+KINDS: dict[str, Deal | Draw | Lookup | Semantic] = {
     "iid": Deal(iid, ("clients", "balanced")),
     "dirichlet": Deal(dirichlet, ("clients", "alpha", "min_samples")),
     "classes": Deal(classes, ("clients", "classes_per_client", "balanced")),
     "shards": Deal(shards, ("clients", "shards_per_client")),
     "quantity": Deal(quantity, ("clients", "alpha", "min_samples")),
+    "overlap": Draw(overlap, ("clients", "samples_per_client")),
     "group": Lookup(given.group, ()),
     "file": Lookup(given.file, ("file",)),
     "modelnet-r": Semantic("Each client's classes are drawn uniformly. Clients overlap.", _DRAWS),

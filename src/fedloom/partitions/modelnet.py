@@ -1,22 +1,22 @@
 """ModelNet's clients: rows for each one's classes, drawn anew whenever they are needed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from fedloom.data.dataset import Array, Dataset, Rows
 from fedloom.errors import InputError
 from fedloom.keys import Key
+from fedloom.partitions.overlap import Numbered, check_population
 from fedloom.partitions.semantic import Clusters, draw_classes
 from fedloom.partitions.settings import PartitionSettings
 
-_USUAL_SAMPLES, MAX_CLIENTS = 400, 1_000_000
+_USUAL_SAMPLES = 400
 
 
 @dataclass(frozen=True, eq=False)
-class Drawn(Mapping[str, Rows]):
+class Drawn(Numbered):
     """By client, ``each`` rows of each of its classes, or all of a class that has no more."""
 
     hands: Rows
@@ -25,10 +25,6 @@ class Drawn(Mapping[str, Rows]):
     key: Key
     turns: Rows | None = None
     """For disjoint clients: how many earlier ones hold each of a client's classes."""
-
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {str(number): number for number in range(len(self.hands))}
 
     def __getitem__(self, name: str) -> Rows:
         number = self._numbers[name]
@@ -42,12 +38,6 @@ class Drawn(Mapping[str, Rows]):
             starts = self.turns[number] * self.each
             rows = [pool[start:][: self.each] for pool, start in zip(pools, starts, strict=True)]
         return np.sort(np.concatenate(rows))
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._numbers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._numbers)
 
     def __len__(self) -> int:
         return len(self.hands)
@@ -66,8 +56,7 @@ def present_classes(dataset: Dataset, settings: PartitionSettings) -> Rows:
                 f"partition.{name}: {asked} is more than the {len(present)} classes. Lower it: the "
                 f"paper's share would be {max(2, round(0.15 * len(present)))}."
             )
-    if settings.clients > MAX_CLIENTS:
-        raise InputError(f"partition.clients: the limit is {MAX_CLIENTS:,}")
+    check_population(settings)
     return present
 
 

@@ -23,6 +23,8 @@ class PartitionSettings(Settings):
     """The number of classes that a client holds. By default, 15 in ModelNet's kinds."""
     shards_per_client: PositiveInt = 2
     """The number of shards that a client holds."""
+    samples_per_client: PositiveInt = 60
+    """The samples that each client draws."""
     balanced: bool = False
     """Every client gets exactly as many samples of each of its classes. The rest are not used."""
     samples_per_class: PositiveInt | None = None
@@ -86,6 +88,7 @@ class PartitionSettings(Settings):
             "file",
             "classes_per_client",
             "shards_per_client",
+            "samples_per_client",
         }
         if particular and "kind" not in self.model_fields_set:
             raise key_error("kind", f"say which kind '{min(particular)}' is meant for")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -27,9 +28,15 @@ def dropout(
     """``shape`` is one client's. The later arguments are those of PyTorch's function."""
     if not training or p == 0:
         return input
-    keep = draw("uniform", (*shape[: len(shape) - shared], *[1] * shared)) >= p
-    mask = keep.to(input.dtype) / (1 - p if p < 1 else 1)
+    mask = dropout_mask(draw, shared, shape, p, input.dtype)
     return input.mul_(mask) if inplace else input * mask
+
+
+def dropout_mask(
+    draw: Draw, shared: int, shape: Sequence[int], p: float, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    keep = draw("uniform", (*shape[: len(shape) - shared], *[1] * shared)) >= p
+    return keep.to(dtype) / (1 - p if p < 1 else 1)
 
 
 class KeyedDropout(TorchFunctionMode):

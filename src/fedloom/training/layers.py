@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fedloom.training.bound import Distribution, Noise
 from fedloom.training.dropout import SHARED_AXES, dropout
-from fedloom.training.kernels.operators import has_samples_last
+from fedloom.training.kernels.operators import convolve_wide, has_samples_last
 from fedloom.training.order import map_tensors, tensors_in, with_tensors
 
 _VECTOR = 16
@@ -113,6 +113,10 @@ def convolution(
         padding = padding if isinstance(padding, str) else (0, *_one(padding))
         arguments = input.unsqueeze(3), weight.unsqueeze(3), bias, stride, padding, dilation, groups
         return convolution(F.conv2d, stack, *arguments).squeeze(3)
+    if (
+        wide := convolve_wide(input, weight, bias, (stride, padding, dilation, groups))
+    ) is not None:
+        return wide
     kernels = weight.flatten(0, 1).contiguous(memory_format=torch.channels_last)
     biases = None if bias is None else bias.flatten()
     y = function(merged(input), kernels, biases, stride, padding, dilation, groups * stack.clients)
@@ -234,7 +238,7 @@ FUNCTIONS: dict[Any, Rule] = {
 }
 """Rules for functions, and by name for tensors' methods."""
 
-_DROPOUTS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
+DROPOUTS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
 _POOL_LAYERS = {nn.MaxPool1d: 1, nn.MaxPool2d: 2, nn.AvgPool2d: 2, nn.AdaptiveMaxPool2d: 2}
 LayerRule = Callable[[Pass, Tensor, Mapping[str, Tensor]], Tensor]
 
@@ -256,8 +260,8 @@ def layer_rule(layer: Any) -> LayerRule | None:
         return partial(batch_norm, layer)
     if kind in _POOL_LAYERS:
         return lambda stack, x, _: pooling(layer.forward, _POOL_LAYERS[kind], stack, x)
-    if kind in _DROPOUTS:
-        return lambda stack, x, _: keyed_dropout(_DROPOUTS[kind], stack, x, layer.p, layer.training)
+    if kind in DROPOUTS:
+        return lambda stack, x, _: keyed_dropout(DROPOUTS[kind], stack, x, layer.p, layer.training)
     if kind is nn.ReLU:
         return lambda stack, x, _: x.relu()
     if kind is nn.Flatten:

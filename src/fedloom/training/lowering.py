@@ -13,6 +13,7 @@ from torch.func import functional_call
 from fedloom.keys import Key, seeded
 from fedloom.models.model import generator_states, plain_attributes
 from fedloom.training.bound import Noise
+from fedloom.training.chaining import Layout
 from fedloom.training.dropout import KeyedDropout
 from fedloom.training.kernels.convolution import Ending
 from fedloom.training.kernels.operators import convolve, normalise
@@ -49,6 +50,7 @@ class Program:
             self._check(original, part, inputs)
             if generator_states() != before:
                 raise CannotLower("the model draws random numbers other than by dropout")
+        self.layout = Layout(self._graph, self._root, self._shapes, self._names)
         chains = list(compiled_chains(self._graph, self._root))
         self.is_compiled = bool(chains)
         for chain, ending in chains:
@@ -195,6 +197,12 @@ class Program:
                 raise CannotLower("the model does something that tracing does not see")
 
     def _measure(self, values: dict[fx.Node, Any], samples: int) -> None:
+        # A tensor whose first axis is not the samples gets a shape that no layer of a chain takes.
+        self._shapes = {
+            node: tuple(value.shape[2:]) if value.shape[1:2] == (samples,) else (0,) * 9
+            for node, value in values.items()
+            if isinstance(value, Tensor)
+        }
         for node, value in values.items():
             if node.op != "call_module" or not isinstance(value, Tensor):
                 continue

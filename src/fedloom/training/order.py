@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from fedloom.keys import Key
@@ -64,3 +65,14 @@ def with_tensors(tree: Any, tensors: Any) -> Any:
     """``tree`` with its tensors replaced, in the order of `tensors_in`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), tree)
+
+
+def in_precision(train: TrainSettings, device: torch.device, run: Callable[..., Any]) -> Any:
+    """``run`` is the model. What it gives to the loss is in float32 either way."""
+
+    def reduced(*arguments: Any) -> Any:
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            output = run(*arguments)
+        return map_tensors(lambda t: t.float() if t.is_floating_point() else t, output)
+
+    return run if train.precision == "float32" else reduced

@@ -16,7 +16,7 @@ from fedloom.keys import seeded
 from fedloom.models.model import Model, plain_attributes
 from fedloom.training.bound import Batch, BoundModel, Call, Noise
 from fedloom.training.dropout import KeyedDropout
-from fedloom.training.order import Order, batch_plan, map_tensors, trainable_names
+from fedloom.training.order import Order, batch_plan, in_precision, map_tensors, trainable_names
 from fedloom.training.requests import Fit, Forward, Gradient, Trained
 from fedloom.weights import Weights
 
@@ -51,7 +51,7 @@ class ReferenceTrainer:
             for epoch in range(train.epochs):
                 samples = fit.data.shuffled(order.key("epoch", epoch))
                 for size in sizes:
-                    loss = self._loss(fit, given, weights, samples[:size], noise)
+                    loss = self._loss(order, given, weights, samples[:size], noise)
                     samples = samples[size:]
                     optimizer.zero_grad()
                     loss.backward()
@@ -84,7 +84,7 @@ class ReferenceTrainer:
         given = self._on_device(request.given)
         with self._loaded(order, names) as (weights, noise):
             for samples in request.data.batches(FORWARD_BATCH):
-                loss = self._loss(request, given, weights, samples, noise)
+                loss = self._loss(order, given, weights, samples, noise)
                 (loss * len(samples) / len(request.data)).backward()
         return weights.only(names).map(lambda w: _taken(w * 0 if w.grad is None else w.grad))
 
@@ -128,13 +128,15 @@ class ReferenceTrainer:
         return optimizer
 
     def _loss(
-        self, request: Fit | Gradient, given: Any, weights: Weights, samples: Samples, noise: Noise
+        self, order: Order[Any], given: Any, weights: Weights, samples: Samples, noise: Noise
     ) -> Tensor:
-        model = BoundModel(weights, partial(self._run, noise))
+        request, run = order.request, partial(self._run, noise)
+        model = BoundModel(weights, in_precision(order.train, self._device, run))
         batch = Batch(samples.x.to(self._device), samples.y.to(self._device), noise)
         if request.loss is None:
             return self._task.losses(model(batch.x), batch.y).mean()
-        return request.loss(model, batch, **given)
+        loss: Tensor = request.loss(model, batch, **given)
+        return loss
 
     def _run(self, noise: Noise, call: Call, inputs: tuple[Tensor, ...]) -> Any:
         self._set_mode(call.training)

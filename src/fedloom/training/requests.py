@@ -39,6 +39,8 @@ class TrainSettings(Settings):
     """step: the rounds between two decays. 1 gives an exponential decay."""
     lr_warmup: NonNegativeInt = 0
     """Rounds over which lr first rises."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 is for wide networks' passes, on processors that have it. Weights stay float32."""
     trainer: Literal["stacked", "reference"] = "stacked"
     """stacked serves wherever it can. reference trains client by client."""
 

@@ -11,16 +11,16 @@ from fedloom.training.kernels.convolution import Ending
 from fedloom.training.kernels.operators import suits
 from fedloom.training.layers import layer_rule
 
-_RELUS = nn.ReLU, F.relu, torch.relu, "relu"
+RELUS = nn.ReLU, F.relu, torch.relu, "relu"
 _MAX_POOLS = nn.MaxPool1d, nn.MaxPool2d, F.max_pool1d, F.max_pool2d
 
 
 def pool_before_relu(graph: fx.Graph, root: nn.Module) -> None:
     """max(relu(x)) is relu(max(x)), gradients included, and the second touches fewer values."""
     for pool in list(graph.nodes):
-        if _kind(pool, root) in _MAX_POOLS:
+        if kind_of(pool, root) in _MAX_POOLS:
             relu: Any = pool.args[0]
-            if _kind(relu, root) in _RELUS and len(relu.users) == 1:
+            if kind_of(relu, root) in RELUS and len(relu.users) == 1:
                 pool.replace_all_uses_with(relu)
                 pool.update_arg(0, relu.args[0])
                 relu.update_arg(0, pool)
@@ -30,14 +30,14 @@ def pool_before_relu(graph: fx.Graph, root: nn.Module) -> None:
 def compiled_chains(graph: fx.Graph, root: nn.Module) -> Iterator[tuple[list[fx.Node], Ending]]:
     """Each layer that has a kernel, with the pooling and ReLU that alone read its output."""
     for node in graph.nodes:
-        kind = _kind(node, root)
+        kind = kind_of(node, root)
         if kind in (nn.Conv2d, nn.BatchNorm2d) and suits(root.get_submodule(node.target)):
             second = _only_user(node)
             third = second and _only_user(second)
             pools = kind is nn.Conv2d and second and _halves(second, root)
-            if pools and second and third and _kind(third, root) in _RELUS:
+            if pools and second and third and kind_of(third, root) in RELUS:
                 yield [node, second, third], "pool"
-            elif second and _kind(second, root) in _RELUS:
+            elif second and kind_of(second, root) in RELUS:
                 yield [node, second], "relu"
             else:
                 yield [node], ""
@@ -47,7 +47,7 @@ def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _kind(node: Any, root: nn.Module) -> Any:
+def kind_of(node: Any, root: nn.Module) -> Any:
     if not node.args or node.kwargs.get("return_indices"):
         return None
     if node.op == "call_module":
@@ -57,7 +57,7 @@ def _kind(node: Any, root: nn.Module) -> Any:
 
 
 def _halves(pool: Any, root: nn.Module) -> bool:
-    kind, names = _kind(pool, root), ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    kind, names = kind_of(pool, root), ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
     if kind is nn.MaxPool2d:
         options = vars(root.get_submodule(pool.target))
     elif kind is F.max_pool2d:

@@ -1,6 +1,5 @@
 """The tensors of several clients, stacked, and the optimisers that move them together."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fedloom.models.model import Model
+from fedloom.training.kernels.operators import LANES, descend
+from fedloom.training.kernels.optimisers import BETAS, EPSILON, Rule, factors
 from fedloom.training.layers import Pass
 from fedloom.training.order import Order, map_tensors, trainable_names
 from fedloom.training.requests import Fit, TrainSettings
 from fedloom.weights import Weights
-
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Stack:
 
     def to_tape(self) -> dict[int, str]:
         """The weights that `step` can update without forming their gradients."""
-        if moments_of(self.train):
+        if moments_of(self.train) or self.train.precision != "float32":
             return {}
         return {id(w): name for name, w in self.weights.only(self.trainable).items() if w.ndim == 3}
 
@@ -102,18 +101,29 @@ class Stack:
         with torch.no_grad():
             self.changing["loss"].add_(losses)
             self.changing["steps"].add_(1)
-            rates = self._adam_rates(losses.device) if self.train.optimizer == "adam" else None
+            steps = self.changing["steps"].tolist()
+            numbers = [factors(self.train, self.pull, step) for step in steps]
+            by_client = torch.tensor(numbers, device=losses.device)
             for name, weight, gradient in zip(self.trainable, moving, found, strict=False):
-                if gradient is None and name not in reached:
-                    continue
-                if (whole := self._with_extras(name, weight, gradient)) is None:
-                    continue
-                if rates:
-                    self._adam(name, weight, whole, *rates)
-                else:
-                    self._sgd(name, weight, whole)
+                if gradient is not None or name in reached:
+                    self._move(name, weight.detach(), gradient, by_client)
             for name, x, gradient in taped:
                 self.weights[name].baddbmm_(gradient.contiguous().mT, x, alpha=-self.train.lr)
+
+    def _move(self, name: str, weight: Tensor, gradient: Tensor | None, numbers: Tensor) -> None:
+        """Clients have taken different numbers of steps, so each has its own ``numbers``."""
+        moments = [self.changing.get(each, {}).get(name) for each in ("first", "second")]
+        anchor, offset = (self.fixed[each].get(name) for each in ("anchor", "offset"))
+        tensors = [weight, gradient, *moments, anchor, offset]
+        kinds = {(t.shape, t.dtype, t.is_cpu) for t in tensors if t is not None}
+        if LANES and gradient is not None and kinds == {(weight.shape, torch.float32, True)}:
+            descend(Rule.of(self.train, anchor is not None, offset is not None), numbers, tensors)
+        elif (whole := self._with_extras(name, weight, gradient)) is None:
+            pass
+        elif self.train.optimizer == "adam":
+            self._adam(name, weight, whole, numbers)
+        else:
+            self._sgd(name, weight, whole)
 
     def _with_extras(self, name: str, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
         terms = [] if gradient is None else [gradient]
@@ -130,22 +140,13 @@ class Stack:
             gradient = self.changing["first"][name].mul_(self.train.momentum).add_(gradient)
         weight.add_(gradient, alpha=-self.train.lr)
 
-    def _adam_rates(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Clients have taken different numbers of steps, so each has its own bias corrections."""
-        steps = self.changing["steps"].tolist()
-        rates = [-self.train.lr / (1 - _BETAS[0] ** step) for step in steps]
-        roots = [math.sqrt(1 - _BETAS[1] ** step) for step in steps]
-        return torch.tensor(rates, device=device), torch.tensor(roots, device=device)
-
-    def _adam(
-        self, name: str, weight: Tensor, gradient: Tensor, rate: Tensor, root: Tensor
-    ) -> None:
-        by_client = (-1, *[1] * (weight.ndim - 1))
+    def _adam(self, name: str, weight: Tensor, gradient: Tensor, numbers: Tensor) -> None:
+        rate, correction = (numbers[:, n].view(-1, *[1] * (weight.ndim - 1)) for n in range(2))
         first, second = self.changing["first"][name], self.changing["second"][name]
-        first.mul_(_BETAS[0]).add_(gradient, alpha=1 - _BETAS[0])
-        second.mul_(_BETAS[1]).add_(gradient * gradient, alpha=1 - _BETAS[1])
-        scale = second.sqrt().div_(root.view(by_client)).add_(_EPSILON)
-        weight.add_(torch.div(first, scale, out=scale).mul_(rate.view(by_client)))
+        first.mul_(BETAS[0]).add_(gradient, alpha=1 - BETAS[0])
+        second.mul_(BETAS[1]).add_(gradient * gradient, alpha=1 - BETAS[1])
+        scale = second.sqrt().mul_(correction).add_(EPSILON)
+        weight.add_(torch.div(first, scale, out=scale).mul_(rate))
 
 
 def moments_of(train: TrainSettings) -> tuple[str, ...]:

@@ -13,10 +13,11 @@ from fedloom.data.tasks import Task
 from fedloom.keys import Key
 from fedloom.models.model import Model
 from fedloom.training.bound import Call, Noise
+from fedloom.training.chain import ChainTrainer
 from fedloom.training.layers import Pass
 from fedloom.training.lowering import Program
-from fedloom.training.order import Order, batch_plan
-from fedloom.training.requests import Fit, Trained
+from fedloom.training.order import Order, batch_plan, in_precision
+from fedloom.training.requests import Fit, Trained, TrainSettings
 from fedloom.training.stack import Stack, moments_of
 from fedloom.training.vectorise import stacked_losses
 from fedloom.weights import Weights
@@ -36,12 +37,14 @@ class StackedTrainer:
         self._model, self._task, self._device = model, task, device
         self._network = model.build().to(device)
         self._programs: dict[tuple[str, bool], Program] = {}
+        self._chains: dict[int, ChainTrainer | None] = {}
         self._whole = self._program(Call(), [model.probe(1).to(device)])
 
-    def width(self, batch_size: int) -> int:
-        """The most clients to stack. It depends on the model and the batch size alone."""
-        on_cpu = self._device.type == "cpu"
-        if on_cpu and self._whole.work * batch_size >= _FILLS_A_CORE:
+    def width(self, train: TrainSettings) -> int:
+        """The most clients to stack. It depends on the model and these settings alone."""
+        on_cpu, batch_size = self._device.type == "cpu", train.batch_size
+        reduced = train.precision != "float32"
+        if on_cpu and (reduced or self._whole.work * batch_size >= _FILLS_A_CORE):
             return 1
         weights = sum(tensor.numel() for tensor in self._model.initial.values())
         values = weights + self._whole.activations * batch_size
@@ -50,6 +53,9 @@ class StackedTrainer:
     def fit(self, orders: Sequence[Order[Fit]]) -> list[Trained]:
         """Serve requests that differ only in their tensors and their data, largest data first."""
         train = orders[0].train
+        chain = self._chain(train.batch_size) if orders[0].request.loss is None else None
+        if chain and all(chain.serves(order.request) for order in orders):
+            return [chain.fit(order) for order in orders]
         stack = Stack.of(orders, self._model, self._device)
         noises = [Noise(order.key, self._device) for order in orders]
         plans = [batch_plan(len(o.request.data), train.batch_size, self._model) for o in orders]
@@ -57,7 +63,7 @@ class StackedTrainer:
             data = [order.request.data.shuffled(order.key("epoch", epoch)) for order in orders]
             for rows, start, size, steps in _segments(plans, train.batch_size):
                 # Kernels round differently in a stack of one, so a lone client runs beside itself.
-                if len(rows) == 1 and self.width(train.batch_size) > 1:
+                if len(rows) == 1 and self.width(train) > 1:
                     rows = rows * 2
                 adjacent = rows == list(range(rows[0], rows[0] + len(rows)))
                 part = stack.take(slice(rows[0], rows[-1] + 1) if adjacent else rows)
@@ -80,13 +86,22 @@ class StackedTrainer:
 
         return run if program.is_compiled else None
 
+    def _chain(self, batch_size: int) -> ChainTrainer | None:
+        if batch_size not in self._chains:
+            layout, parts = self._whole.layout, (self._model, self._task)
+            suits = self._device.type == "cpu" and layout.suits(batch_size)
+            self._chains[batch_size] = (
+                ChainTrainer(*parts, layout.links(batch_size), batch_size) if suits else None
+            )
+        return self._chains[batch_size]
+
     def _train(
         self, fit: Fit, part: Stack, noises: list[Noise], batches: Iterator[tuple[Tensor, Tensor]]
     ) -> None:
         taped = part.to_tape()
         for x, y in batches:
             forward = Pass(noises, taped)
-            run = partial(self._run, forward, part.weights)
+            run = in_precision(part.train, self._device, partial(self._run, forward, part.weights))
             if fit.loss is None:
                 losses = self._task.losses(run(Call(), (x,)).flatten(0, 1), y.flatten(0, 1))
                 losses = losses.view(len(noises), -1).mean(1)
@@ -101,7 +116,9 @@ class StackedTrainer:
         return program(forward, weights | call.replaced, inputs, call.features)
 
     def _program(self, call: Call, inputs: list[Tensor]) -> Program:
-        program = Program(self._network, call.part, call.training, self._model.head_layer, inputs)
+        with torch.autocast(self._device.type, enabled=False):
+            head = self._model.head_layer
+            program = Program(self._network, call.part, call.training, head, inputs)
         return self._programs.setdefault((call.part, call.training), program)
 
     def _batches(

@@ -40,7 +40,7 @@ class Trainer:
         """How many clients are best served at once."""
         if train.trainer == "reference" or isinstance(self._stacked, str):
             return 1
-        return self._stacked.width(train.batch_size)
+        return self._stacked.width(train)
 
     def serve(self, orders: Sequence[Order[Any]]) -> list[Any]:
         answers: list[Any] = [None] * len(orders)

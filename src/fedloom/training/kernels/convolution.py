@@ -12,7 +12,7 @@ from functools import cache
 from itertools import product
 from typing import Any, Literal
 
-from fedloom.training.kernels.vectors import Array, Code, Value
+from fedloom.training.kernels.vectors import Array, Code, Kernel, Value
 
 Ending = Literal["", "relu", "pool"]
 """What follows the convolution. Pooling comes with ReLU."""
@@ -81,7 +81,7 @@ def _tile(s: Shape, channels: int, columns: int, registers: Callable[[int, int],
 
 
 @cache
-def forward_kernel(s: Shape) -> Callable[..., None]:
+def forward_kernel(s: Shape) -> Kernel:
     """With ``keep`` at 0, every block uses the first one's room in ``planes`` and ``winner``."""
     code = Code(s.lanes, numbers=4, arrays=6)
     emit, (clients, samples, blocks, keep) = code.emit, code.numbers
@@ -150,7 +150,7 @@ def _best(code: Code, rivals: list[Value]) -> tuple[Value, Value]:
 
 
 @cache
-def backward_kernel(s: Shape, to_input: bool) -> Callable[..., None]:
+def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     """Adds to the gradients of the weights and the bias. If asked, writes that of the input."""
     code = Code(s.lanes, numbers=3, arrays=9)
     emit, (clients, samples, blocks) = code.emit, code.numbers

@@ -1,10 +1,10 @@
 """BatchNorm, with ReLU if it follows, on channels whose values lie together in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from fedloom.training.kernels.vectors import Code, Lanes, Value
+from fedloom.training.kernels.vectors import Code, Kernel, Lanes, Value
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def _each_vector(code: Code) -> Iterator[Lanes]:
 
 
 @cache
-def moments_kernel(lanes: int) -> Callable[..., None]:
+def moments_kernel(lanes: int) -> Kernel:
     """Each channel's mean and variance."""
     code = Code(lanes, numbers=3, arrays=3)
     emit, (channels, length, _) = code.emit, code.numbers
@@ -37,12 +37,8 @@ def _normalised(code: Code, x: Value, mean: Value, scale: Value, shift: Value) -
     return code.fused(code.emit.fsub(x, mean), scale, shift)
 
 
-def _alive(code: Code, y: Value) -> Value:
-    return code.emit.fcmp_unordered(">", y, code.zero)
-
-
 @cache
-def forward_kernel(lanes: int, relu: bool) -> Callable[..., None]:
+def forward_kernel(lanes: int, relu: bool) -> Kernel:
     """(x - mean) * scale + shift."""
     code = Code(lanes, numbers=3, arrays=5)
     channels, length, _ = code.numbers
@@ -52,14 +48,12 @@ def forward_kernel(lanes: int, relu: bool) -> Callable[..., None]:
         own = [code.spread(each[(c,)]) for each in by_channel]
         with _each_vector(code) as at:
             value = _normalised(code, x.load((c,), at), *own)
-            y.store(
-                (c,), at, code.emit.select(_alive(code, value), value, code.zero) if relu else value
-            )
+            y.store((c,), at, code.rectified(value) if relu else value)
     return code.compile()
 
 
 @cache
-def backward_kernel(lanes: int, relu: bool) -> Callable[..., None]:
+def backward_kernel(lanes: int, relu: bool) -> Kernel:
     """In training mode. It also gives each channel's mean of dy, and of dy * (x - mean)."""
     code = Code(lanes, numbers=3, arrays=9)
     emit, (channels, length, _) = code.emit, code.numbers
@@ -71,7 +65,7 @@ def backward_kernel(lanes: int, relu: bool) -> Callable[..., None]:
         def terms(at: Lanes) -> tuple[Value, Value]:
             value, gradient = x.load((c,), at), dy.load((c,), at)
             if relu:
-                alive = _alive(code, _normalised(code, value, mean, scale, shift))
+                alive = code.alive(_normalised(code, value, mean, scale, shift))
                 gradient = emit.select(alive, gradient, code.zero)
             return emit.fsub(value, mean), gradient
 

@@ -5,18 +5,20 @@ order, so a chain of such layers never transposes.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fedloom.training.kernels import convolution, normalisation
+from fedloom.training.kernels import convolution, normalisation, optimisers, winograd
 from fedloom.training.kernels.convolution import Ending, Shape
+from fedloom.training.kernels.optimisers import Rule
 
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
 """Floats in a vector register, or 0 on a processor that the kernels are not written for."""
+_WIDE, _FEWEST_OUTPUTS = 128, 256
 
 
 def suits(layer: Any) -> bool:
@@ -39,12 +41,12 @@ def has_samples_last(x: Tensor) -> bool:
 
 
 def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:
-    if x.ndim != 5 or not x.shape[1] or not _pays(layer, ending, x):
+    if x.ndim != 5 or not x.shape[1]:
+        return None
+    if not pays(shape := shape_of(layer, ending, x.shape[3:]), x.shape[1], has_samples_last(x)):
         return None
     weight = own["weight"]
     bias = own["bias"] if "bias" in own else weight.new_zeros(weight.shape[:2])
-    options = layer.kernel_size, layer.padding, layer.stride
-    shape = Shape(LANES, layer.in_channels, layer.out_channels, x.shape[3:], *options, ending)
     # The kernels trust their shapes and types.
     wanted = len(x), shape.outputs, x.shape[2], *shape.kernel
     fits = weight.shape == wanted and bias.shape == wanted[:2] and x.shape[2] == shape.inputs
@@ -54,14 +56,55 @@ def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -
     return y
 
 
-def _pays(layer: Any, ending: Ending, x: Tensor) -> bool:
+def shape_of(layer: Any, ending: Ending, size: tuple[int, ...]) -> Shape:
+    options = layer.kernel_size, layer.padding, layer.stride
+    return Shape(LANES, layer.in_channels, layer.out_channels, tuple(size), *options, ending)
+
+
+def pays(s: Shape, samples: int, samples_last: bool) -> bool:
     """Above 32 channels the library is quicker, except where pooling shrinks what is written."""
-    fewer, more = sorted((layer.in_channels, layer.out_channels))
+    fewer, more = sorted((s.inputs, s.outputs))
     if fewer < 16:
-        return bool(ending == "pool" or more <= 32)
-    fills_lanes = x.shape[1] > 0.55 * LANES * math.ceil(x.shape[1] / LANES)
-    small = x.shape[3] * x.shape[4] <= 64
-    return fills_lanes and has_samples_last(x) and (more <= 32 or small or ending == "pool")
+        return s.ending == "pool" or more <= 32
+    fills_lanes = samples > 0.55 * LANES * math.ceil(samples / LANES)
+    small = math.prod(s.size) <= 64
+    return fills_lanes and samples_last and (more <= 32 or small or s.ending == "pool")
+
+
+def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor | None:
+    """``options`` are the stride, the padding, the dilation and the groups."""
+    stride, padding, dilation, groups = (
+        each[0] if isinstance(each, tuple | list) and len(set(each)) == 1 else each
+        for each in options
+    )
+    if not (LANES and x.is_cpu and _plain(x, weight)) or torch.is_autocast_enabled("cpu"):
+        return None
+    if (stride, dilation, groups, weight.shape[2:]) != (1, 1, 1, (x.shape[2], 3, 3)):
+        return None
+    if padding not in (0, 1) or any(n % LANES or n < _WIDE for n in weight.shape[1:3]):
+        return None
+    sides = [side + 2 * padding - 2 for side in x.shape[3:]]
+    # Transforming the kernels costs the same for any batch, and a tile's unused part is wasted.
+    if min(sides) < 3 or x.shape[1] * math.prod(sides) < _FEWEST_OUTPUTS:
+        return None
+    pairs = zip(x.movedim(2, -1).unbind(), weight.movedim(2, -1).unbind(), strict=True)
+    each = [winograd.Convolution.apply(*pair, padding, LANES) for pair in pairs]  # type: ignore[no-untyped-call]
+    each = each if bias is None else [y + own for y, own in zip(each, bias.unbind(), strict=True)]
+    y = torch.stack(each, 3) if each[1:] else each[0].unsqueeze(3)
+    return y.permute(3, 0, 4, 1, 2)
+
+
+def descend(rule: Rule, numbers: Tensor, tensors: Sequence[Tensor | None]) -> None:
+    """A step of the optimiser on a stack. ``tensors`` are `step_kernel`'s, and may change."""
+    ordered = [t.movedim(2, -1) if t is not None and t.ndim == 5 else t for t in tensors]
+    dense = [numbers if t is None else t.contiguous() for t in ordered]
+    if not (length := dense[0][0].numel()):
+        return
+    kernel = optimisers.step_kernel(LANES, rule, False)
+    kernel(len(numbers), length, math.ceil(length / LANES), *dense, numbers)
+    for place in (0, 2, 3):
+        if (own := ordered[place]) is not None and own is not dense[place]:
+            own.copy_(dense[place])
 
 
 def normalise(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:

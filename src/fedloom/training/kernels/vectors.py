@@ -12,11 +12,25 @@ Value = Any
 _FLOAT, _INDEX, _BYTE, _WORD = ir.FloatType(), ir.IntType(64), ir.IntType(8), ir.IntType(32)
 
 
+class Kernel(NamedTuple):
+    raw: Callable[..., None]
+    """Takes addresses in the place of tensors."""
+    numbers: int
+    engine: object
+    """It owns the machine code."""
+
+    def __call__(self, *arguments: Any) -> None:
+        arrays = arguments[self.numbers :]
+        assert all(array.is_contiguous() and array.is_cpu for array in arrays)
+        self.raw(*arguments[: self.numbers], *(array.data_ptr() for array in arrays))
+
+
 class Lanes(NamedTuple):
     """One vector's worth of an axis, of which the last may be short."""
 
     start: Value
-    mask: Value
+    mask: Value | None
+    """``None`` if it is known to be whole."""
 
 
 class Array:
@@ -32,6 +46,15 @@ class Array:
     def __setitem__(self, indices: tuple[Any, ...], value: Value) -> None:
         self._code.emit.store(value, self._address(indices), align=1)
 
+    def run(self, indices: tuple[Any, ...], count: int) -> Value:
+        """Some floats in a row, as a short vector."""
+        kind, emit = ir.VectorType(_FLOAT, count), self._code.emit
+        return emit.load(emit.bitcast(self._address(indices), kind.as_pointer()), align=1)
+
+    def set_run(self, indices: tuple[Any, ...], run: Value) -> None:
+        emit = self._code.emit
+        emit.store(run, emit.bitcast(self._address(indices), run.type.as_pointer()), align=1)
+
     def at(self, index: Any) -> "Array":
         start = self._address((index, *[0] * len(self._shape[1:])))
         return Array(self._code, start, self._item, self._shape[1:])
@@ -43,7 +66,7 @@ class Array:
 
 
 class Rows:
-    """An array of floats with one more axis, whose length is known only when the kernel runs."""
+    """An array of floats with one more axis, which is read in vectors. Its length may be a variable."""
 
     def __init__(self, code: "Code", pointer: Value, length: Value, shape: tuple[int, ...]) -> None:
         self._code, self._length, self._shape = code, length, shape
@@ -51,14 +74,29 @@ class Rows:
 
     def load(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
         """With zeros past the end."""
+        if lanes.mask is None:
+            return self._code.emit.load(self._whole(indices, lanes), align=1)
         arguments = [self._address(indices, lanes), _WORD(4), lanes.mask, self._code.zero]
         return self._code.intrinsic("masked.load", self._code.zero.type, arguments, ".p0")
 
     def store(self, indices: tuple[Any, ...], lanes: Lanes, value: Value) -> None:
-        arguments = [value, self._address(indices, lanes), _WORD(4), lanes.mask]
-        self._code.intrinsic("masked.store", ir.VoidType(), arguments, ".p0")
+        if lanes.mask is None:
+            self._code.emit.store(value, self._whole(indices, lanes), align=1)
+        else:
+            arguments = [value, self._address(indices, lanes), _WORD(4), lanes.mask]
+            self._code.intrinsic("masked.store", ir.VoidType(), arguments, ".p0")
+
+    def floats(self) -> Array:
+        """The same memory, to be read a number at a time. The length must be a number."""
+        return Array(self._code, self._pointer, _FLOAT, (*self._shape, self._length))
+
+    def _whole(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
+        kind = self._code.zero.type.as_pointer()
+        return self._code.emit.bitcast(self._address(indices, lanes), kind)
 
     def _address(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
+        if isinstance(self._length, int):
+            return self.floats()._address((*indices, lanes.start))
         emit, (offset, constant) = self._code.emit, _offset(self._code, indices, self._shape)
         row = emit.mul(emit.add(offset, _INDEX(constant)), self._length)
         return emit.gep(self._pointer, [emit.add(row, lanes.start)])
@@ -119,6 +157,41 @@ class Code:
             self.emit.insert_element(words(None), left, _WORD(0)), [0] * self.lanes
         )
         return Lanes(start, self.emit.icmp_signed("<", words(list(range(self.lanes))), each))
+
+    def part(self, start: Any, shift: int, left: int) -> Lanes:
+        """In an axis of a fixed length, the vector at start + shift, with ``left`` values to go."""
+        mask = ir.VectorType(ir.IntType(1), self.lanes)([n < left for n in range(self.lanes)])
+        return Lanes((start, shift), mask if left < self.lanes else None)
+
+    def plus(self, index: Value, number: int) -> Value:
+        return self.emit.add(index, _INDEX(number))
+
+    def below(self, index: Value, stop: Value) -> Value:
+        """min(index, stop - 1)."""
+        return self.emit.select(self.emit.icmp_signed("<", index, stop), index, self.plus(stop, -1))
+
+    def within(self, index: Value, size: int) -> tuple[Value, Value]:
+        """The index, or 0 if it is outside range(size); and whether it is inside."""
+        inside = self.emit.icmp_unsigned("<", index, _INDEX(size))
+        return self.emit.select(inside, index, _INDEX(0)), inside
+
+    def constant(self, number: float) -> Value:
+        return self._vector([number] * self.lanes)
+
+    def alive(self, values: Value) -> Value:
+        """Where ReLU passes a value on, as it does NaN."""
+        return self.emit.fcmp_unordered(">", values, values.type(None))
+
+    def rectified(self, values: Value) -> Value:
+        return self.emit.select(self.alive(values), values, values.type(None))
+
+    def pieces(self, total: int, size: int) -> Iterator[tuple[Any, int]]:
+        """The body of a loop over whole pieces, and then one for the rest: its start and size."""
+        if whole := total // size * size:
+            with self.loop(whole, size) as start:
+                yield start, size
+        if total > whole:
+            yield whole, total - whole
 
     def times(self, index: Value, factor: int) -> Value:
         return index if factor == 1 else self.emit.mul(index, _INDEX(factor))
@@ -189,10 +262,23 @@ class Code:
             vector = self.emit.fadd(self._shuffled(vector, low), self._shuffled(vector, high))
         return self.emit.extract_element(vector, _WORD(0))
 
+    def lane_sums(self, vectors: list[Value]) -> Value:
+        """Each one's `lane_sum`, as a short vector. Pairs are folded together, to fill the lanes."""
+        count, group = len(vectors), self.lanes
+        while group > 1:
+            pairs = list(zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False))
+            width = vectors[0].type.count * (2 if vectors[1:] else 1)
+            group //= 2
+            low = [lane for lane in range(width) if not lane // group % 2]
+            halves = [ir.VectorType(_WORD, len(low))([n + by for n in low]) for by in (0, group)]
+            shuffle = self.emit.shuffle_vector
+            vectors = [self.emit.fadd(*(shuffle(*pair, half) for half in halves)) for pair in pairs]
+        return self._shuffled(vectors[0], list(range(count)))
+
     def _shuffled(self, vector: Value, lanes: list[int]) -> Value:
         return self.emit.shuffle_vector(vector, vector, ir.VectorType(_WORD, len(lanes))(lanes))
 
-    def compile(self) -> Callable[..., None]:
+    def compile(self) -> Kernel:
         self._entry.branch(self._body)
         self.emit.ret_void()
         binding.initialize_native_target()
@@ -212,10 +298,4 @@ class Code:
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * numbers, *pointers)(
             engine.get_function_address("kernel")
         )
-
-        def call(*arguments: Any, owner: object = engine) -> None:
-            arrays = arguments[numbers:]
-            assert all(array.is_contiguous() and array.is_cpu for array in arrays)
-            function(*arguments[:numbers], *(array.data_ptr() for array in arrays))
-
-        return call
+        return Kernel(function, numbers, engine)

@@ -1,0 +1,77 @@
+"""A step of SGD or Adam in one pass over the weights."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from fedloom.training.kernels.vectors import Code, Kernel
+from fedloom.training.requests import TrainSettings
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+_NEGLIGIBLE = 1e-30
+"""A dead unit's moment decays for ever, and arithmetic on subnormal numbers is very slow."""
+
+
+class Rule(NamedTuple):
+    """What decides a kernel's code."""
+
+    adam: bool
+    momentum: bool
+    decay: bool
+    anchor: bool
+    offset: bool
+
+    @classmethod
+    def of(cls, train: TrainSettings, anchor: bool, offset: bool) -> "Rule":
+        adam = train.optimizer == "adam"
+        return cls(adam, bool(train.momentum), bool(train.weight_decay), anchor, offset)
+
+
+def factors(train: TrainSettings, pull: float, step: float, scale: float = 1) -> list[float]:
+    """A client's numbers for a step, which counts from 1. ``scale`` multiplies the gradient."""
+    rate, correction = -train.lr, 1.0
+    if train.optimizer == "adam":
+        rate, correction = rate / (1 - BETAS[0] ** step), 1 / math.sqrt(1 - BETAS[1] ** step)
+    return [rate, correction, scale, pull, train.weight_decay, train.momentum]
+
+
+@cache
+def step_kernel(lanes: int, rule: Rule, clears: bool) -> Kernel:
+    """For some clients' tensors of one length. With ``clears``, it leaves the gradient at zero."""
+    code = Code(lanes, numbers=3, arrays=7)
+    emit, (clients, length, blocks) = code.emit, code.numbers
+    weights, gradients, first, second, anchor, offset = (code.samples(length, 0) for _ in range(6))
+    numbers, constant = code.floats(0, 6), code.constant
+    with code.loop(clients) as k:
+        rate, correction, scale, pull, decay, momentum = (
+            code.spread(numbers[k, n]) for n in range(6)
+        )
+        with code.loop(blocks) as block:
+            at = (k,), code.lanes_of(block, length)
+            weight, move = weights.load(*at), emit.fmul(gradients.load(*at), scale)
+            if clears:
+                gradients.store(*at, code.zero)
+            if rule.anchor:
+                move = code.fused(emit.fsub(weight, anchor.load(*at)), pull, move)
+            if rule.offset:
+                move = emit.fadd(move, offset.load(*at))
+            if rule.decay:
+                move = code.fused(weight, decay, move)
+            if rule.adam:
+                square = emit.fmul(emit.fmul(move, move), constant(1 - BETAS[1]))
+                second.store(
+                    *at, square := code.fused(second.load(*at), constant(BETAS[1]), square)
+                )
+                move = emit.fmul(move, constant(1 - BETAS[0]))
+            if rule.adam or rule.momentum:
+                move = code.fused(
+                    first.load(*at), constant(BETAS[0]) if rule.adam else momentum, move
+                )
+                size = code.intrinsic("fabs", move.type, [move])
+                negligible = emit.fcmp_ordered("<", size, constant(_NEGLIGIBLE))
+                first.store(*at, move := emit.select(negligible, code.zero, move))
+            if rule.adam:
+                root = code.intrinsic("sqrt", move.type, [square])
+                move = emit.fdiv(move, code.fused(root, correction, constant(EPSILON)))
+            weights.store(*at, code.fused(move, rate, weight))
+    return code.compile()
