@@ -129,7 +129,8 @@ def print_report(rows: list[list[str]], tries: int) -> None:
     ]
     launch.print_table(header, rows)
     print(
-        f"\nHardware: {launch.hardware()}. The floor is at {terms.peak_rate() / 1e9:.0f} GFLOP/s.\n\n"
+        f"\nHardware: {launch.hardware()}. "
+        f"The floor is at {terms.peak_rate() / 1e9:.0f} GFLOP/s.\n\n"
         f"Interleaved tries: {tries}; times are the best. Medians and means leave out round 1 and "
         f"evaluation. fedloom's mean covers about {SUSTAINED_SECONDS} s of rounds or more, in one "
         "longer run if need be, so that it includes checkpoints; the peers write none. Memory is "

@@ -1,4 +1,4 @@
-"""What makes the systems' work the same: one split and one start. And the least time it can take."""
+"""One split and one start for all systems, and the least time that their work can take."""
 
 import functools
 import time

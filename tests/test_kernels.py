@@ -8,7 +8,7 @@ from torch import nn
 
 from fedloom.data.tasks import SingleLabel
 from fedloom.models.ensemble import Ensemble
-from fedloom.training.kernels import operators
+from fedloom.training.kernels import operators, winograd
 
 pytestmark = pytest.mark.skipif(not operators.LANES, reason="needs AVX2 or AVX-512")
 
@@ -87,3 +87,28 @@ def test_scoring_uses_the_kernels_only_for_unchanged_copies_of_the_network():
             assert ["forward" in vars(member) for member in members] == [True, True, False]
             torch.testing.assert_close(predictor(x), plain, rtol=1e-4, atol=1e-4)
     assert not any("forward" in vars(module) for module in predictor.modules())
+
+
+@settings(max_examples=6)
+@given(
+    st.sampled_from([16, 48]),
+    st.sampled_from([16, 32]),
+    st.tuples(st.integers(5, 13), st.integers(5, 13)),
+    st.integers(0, 1),
+    st.sampled_from([8, 16]),
+    st.integers(1, 7),
+)
+def test_winograds_convolution_equals_the_plain_one(inputs, outputs, sides, pad, lanes, batch):
+    leaves = x, weight, bias = whole_numbers(
+        (2, batch, inputs, *sides), (2, outputs, inputs, 3, 3), (2, outputs)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"LANES": lanes, "_WIDE": 16, "_FEWEST_OUTPUTS": 1}.items():
+            patch.setattr(operators, name, value)
+        patch.setattr(winograd, "_CACHED_TILES", 10)
+        ours = operators.convolve_wide(x, weight, bias, (1, pad, 1, 1))
+    theirs = torch.stack([F.conv2d(x[c], weight[c], bias[c], 1, pad) for c in range(2)])
+    [dy] = whole_numbers(ours.shape)
+    found, wanted = ((y, *torch.autograd.grad(y, leaves, dy)) for y in (ours, theirs))
+    for a, b in zip(found, wanted, strict=True):
+        assert (a - b).abs().max() <= 2e-5 * b.abs().max()

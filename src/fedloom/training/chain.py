@@ -1,127 +1,158 @@
 """The quickest trainer, for a network that is one chain of layers which all have kernels.
 
-It takes one client at a time, whose weights then stay in the cache. There is no autograd, and
-nothing is allocated in a step: each link calls its kernels on buffers that it keeps.
+It takes one client at a time, whose weights then stay in the cache. There is no autograd: a step
+is a schedule of kernel calls, on buffers that every client uses in turn.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.data.tasks import Task
+from fedloom.data.samples import Samples
+from fedloom.data.tasks import SingleLabel, Task
 from fedloom.models.model import Model
 from fedloom.training.bound import Noise
-from fedloom.training.kernels import optimisers
+from fedloom.training.dropout import dropout_mask
+from fedloom.training.kernels import elementwise, optimisers
 from fedloom.training.kernels.operators import LANES
-from fedloom.training.links import Link, Place
+from fedloom.training.kernels.optimisers import Rule
+from fedloom.training.kernels.schedule import Argument, Call, Schedule
+from fedloom.training.links import Dropout, Link, Setting, by_step
 from fedloom.training.order import Order, batch_plan, trainable_names
 from fedloom.training.requests import Fit, Trained
 from fedloom.training.stack import moments_of
 from fedloom.weights import Weights
 
 _READ_AHEAD = 1 << 16
-"""Input values that are fetched at a time."""
+"""Values of the inputs, or of the widest layer, that are prepared at a time."""
+_TREES = "weights", "gradients", "first", "second", "anchor", "offset"
+"""In the order that the optimiser's kernel takes them."""
+Rules = tuple[tuple[str, Rule], ...]
+"""The names that move, each with its rule."""
 
 
 class ChainTrainer:
     def __init__(self, model: Model, task: Task, links: list[Link], batch_size: int) -> None:
         self._model, self._task, self._batch_size = model, task, batch_size
-        self._links = links
-        self._gradients = model.initial.map(lambda tensor: torch.zeros_like(_laid_out(tensor)))
-        self._factors = np.zeros(7, np.float32)
+        self._links, self._dropouts = links, [link for link in links if isinstance(link, Dropout)]
+        inputs, outputs = batch_size * math.prod(model.shape), batch_size * task.outputs
+        widest = max(inputs, outputs, *(len(link.y) for link in self._dropouts))
+        self._ahead = steps = max(1, _READ_AHEAD // widest)
+        # The memory of a tree that no request uses is never touched.
+        self._trees = {tree: model.initial.map(_room_for) for tree in _TREES}
+        self._x, self._targets, self._logits = (
+            torch.zeros(steps, values) for values in (inputs, outputs, outputs)
+        )
+        self._factors = torch.zeros(steps, 7)
         """The optimiser's, and then what the gradients of dense layers are multiplied by."""
-        self._last = self._links[-1].y.view(batch_size, -1), self._links[-1].dy.view(batch_size, -1)
+        self._schedule = lru_cache(maxsize=512)(self._scheduled)
 
     def serves(self, fit: Fit) -> bool:
         """The kernels trust their shapes and types."""
-        initial, state = self._model.initial, fit.optimizer or {}
-        trees = fit.weights, fit.anchor, fit.offset, state.get("first", {}), state.get("second", {})
+        initial = self._model.initial
         return fit.loss is None and all(
-            name in initial and (t.shape, t.dtype) == (initial[name].shape, torch.float32)
-            for tree in trees
+            name in initial and t.shape == initial[name].shape and t.dtype == torch.float32
+            for tree in _trees_of(fit).values()
             for name, t in tree.items()
         )
 
     def fit(self, order: Order[Fit]) -> Trained:
-        fit, train, earlier = order.request, order.train, order.request.optimizer or {}
-        names = trainable_names(fit, self._model)
-        weights = (self._model.initial | fit.weights).map(_laid_out)
-        moments = {
-            moment: (
-                weights.only(names).map(torch.zeros_like)
-                | Weights(earlier.get(moment, {})).only(names).map(_laid_out)
-            )
-            for moment in moments_of(train)
-        }
-        anchor, offset = (
-            Weights(each).only(names).map(_laid_out) for each in (fit.anchor, fit.offset)
-        )
-        trees = (
-            weights,
-            self._gradients,
-            moments.get("first", {}),
-            moments.get("second", {}),
-            anchor,
-            offset,
-        )
-        updates, direct = [], not (moments or anchor or offset or train.weight_decay)
+        fit, train, trees = order.request, order.train, self._trees
+        names, given = trainable_names(fit, self._model), _trees_of(fit)
+        with torch.no_grad():
+            for name, tensor in (self._model.initial | fit.weights).items():
+                trees["weights"][name].copy_(tensor)
+            for tree in (*moments_of(train), "anchor", "offset"):
+                for name in names:
+                    if name in given[tree]:
+                        trees[tree][name].copy_(given[tree][name])
+                    elif tree not in ("anchor", "offset"):
+                        trees[tree][name].zero_()
+        rules = tuple((n, Rule.of(train, n in fit.anchor, n in fit.offset)) for n in names)
+        direct = not any(any(rule) for _, rule in rules)
         for link in self._links:
-            for name in link.bind(weights, self._gradients, names, direct, self._factors[6:]):
-                rule = optimisers.Rule.of(train, name in anchor, name in offset)
-                length = self._gradients[name].zero_().numel()
-                places = [tree[name].data_ptr() if name in tree else 0 for tree in trees]
-                arguments = 1, length, -(-length // LANES), *places, self._factors.ctypes.data
-                updates.append((optimisers.step_kernel(LANES, rule, True).raw, arguments))
-        moving = [n for n, link in enumerate(self._links) if set(link.names) & set(names)]
-        backward = self._links[min(moving, default=len(self._links)) :][::-1]
-        noise, steps, loss = Noise(order.key, torch.device("cpu")), earlier.get("steps", 0), 0.0
+            for name in link.stepped(self._setting(1, rules, direct)):
+                trees["gradients"][name].zero_()
+        noise, loss = Noise(order.key, torch.device("cpu")), 0.0
+        steps = earlier = (fit.optimizer or {}).get("steps", 0)
         for epoch in range(train.epochs):
             samples = fit.data.shuffled(order.key("epoch", epoch))
             for start, size, count in self._blocks(len(samples)):
+                scale = 1 / (size * self._task.terms)
+                own = [
+                    optimisers.factors(train, fit.pull, steps + n + 1, scale) for n in range(count)
+                ]
+                self._factors.numpy()[:count] = [(*f, f[0] * scale if direct else 1) for f in own]
                 block = samples[start : start + size * count]
-                x, y = block.x, block.y
-                logits, slope = (each[:size] for each in self._last)
-                seen, place, stride = [], x.data_ptr(), x[:size].nbytes
-                for target in self._task.targets(y).split(size):
-                    steps += 1
-                    scale = 1 / (size * self._task.terms)
-                    own = optimisers.factors(train, fit.pull, steps, scale)
-                    self._factors[:] = *own, own[0] * scale if direct else 1
-                    self._forward(place, size, noise)
-                    seen.append(logits.clone())
-                    torch.sub(self._task.probabilities(logits), target, out=slope)
-                    for link in backward:
-                        link.backward(size, link is not backward[-1])
-                    for kernel, arguments in updates:
-                        kernel(*arguments)
-                    place += stride
-                loss += float(self._task.losses(torch.cat(seen), y).sum()) / size
-        taken = steps - earlier.get("steps", 0)
-        state = {"steps": steps} | {name: each.map(_usual) for name, each in moments.items()}
-        trained = Weights({name: _usual(weights[name]) for name in fit.weights})
-        return Trained(trained, state, taken, loss / max(1, taken))
+                loss += self._run(self._schedule(size, rules, direct), block, count, noise)
+                steps += count
+        state = {m: trees[m].only(names).map(_copy) for m in moments_of(train)}
+        trained = Weights({name: _copy(trees["weights"][name]) for name in fit.weights})
+        taken = steps - earlier
+        return Trained(trained, {"steps": steps} | state, taken, loss / max(1, taken))
 
-    def _forward(self, x: Place, size: int, noise: Noise) -> None:
-        for link in self._links:
-            x = link.forward(x, size, noise)
+    def _run(self, schedule: Schedule, block: Samples, steps: int, noise: Noise) -> float:
+        """Take these steps, on equal batches. Returns the sum of their mean losses."""
+        size, y, outputs = len(block) // steps, block.y, self._task.outputs
+        for room, values in (self._x, block.x), (self._targets, self._task.targets(y)):
+            room[:steps, : values.numel() // steps] = values.view(steps, -1)
+        masks = [(link, link.masks(size, steps)) for link in self._dropouts]
+        for step in range(steps):
+            for link, room in masks:
+                room[step] = dropout_mask(noise, link.shared, (size, *link.shape), link.p)
+        schedule.run(steps)
+        logits = self._logits[:steps, : size * outputs].reshape(-1, outputs)
+        return float(self._task.losses(logits, y).sum()) / size
+
+    def _setting(self, size: int, rules: Rules, direct: bool) -> Setting:
+        trees = self._trees["weights"], self._trees["gradients"]
+        return Setting(size, self._ahead, *trees, dict(rules), direct, by_step(self._factors[:, 6]))
+
+    def _scheduled(self, size: int, rules: Rules, direct: bool) -> Schedule:
+        on, links, by_name = self._setting(size, rules, direct), self._links, dict(rules)
+        inputs: list[Argument] = [by_step(self._x), *(link.y.data_ptr() for link in links)]
+        calls: list[Call] = []
+        for link, x in zip(links, inputs, strict=False):
+            calls += link.forward(on, x)
+        exclusive = isinstance(self._task, SingleLabel)
+        arrays = inputs[-1], by_step(self._targets), by_step(self._logits), links[-1].dy.data_ptr()
+        calls.append(
+            (elementwise.slope_kernel(LANES, self._task.outputs, exclusive), size, *arrays)
+        )
+        moving = [n for n, link in enumerate(links) if by_name.keys() & link.names]
+        for n in reversed(range(min(moving, default=len(links)), len(links))):
+            calls += links[n].backward(on, inputs[n], to_input=n > moving[0])
+            for name in links[n].stepped(on):
+                kernel = optimisers.step_kernel(LANES, by_name[name], True)
+                length = self._model.initial[name].numel()
+                places = [tree[name].data_ptr() for tree in self._trees.values()]
+                calls.append(
+                    (kernel, 1, length, -(-length // LANES), *places, by_step(self._factors))
+                )
+        return Schedule(calls)
 
     def _blocks(self, samples: int) -> Sequence[tuple[int, int, int]]:
         """An epoch as runs of steps: the first sample, the batch size and the step count."""
-        size = self._batch_size
+        size, ahead = self._batch_size, self._ahead
         full, last = batch_plan(samples, size, self._model)
-        ahead = max(1, _READ_AHEAD // (size * math.prod(self._model.shape)))
         runs = [(step * size, size, min(ahead, full - step)) for step in range(0, full, ahead)]
         return runs + [(full * size, last, 1)] * bool(last)
 
 
-def _laid_out(tensor: Tensor) -> Tensor:
-    """A copy, with a convolution's input channels last."""
-    ordered = tensor.detach().movedim(1, -1) if tensor.ndim == 4 else tensor.detach()
-    return ordered.clone(memory_format=torch.contiguous_format)
+def _trees_of(fit: Fit) -> dict[str, Mapping[str, Tensor]]:
+    moments = {name: (fit.optimizer or {}).get(name, {}) for name in ("first", "second")}
+    return {"weights": fit.weights, "anchor": fit.anchor, "offset": fit.offset} | moments
 
 
-def _usual(tensor: Tensor) -> Tensor:
-    return tensor.movedim(-1, 1).contiguous() if tensor.ndim == 4 else tensor
+def _room_for(tensor: Tensor) -> Tensor:
+    """A convolution's input channels are last in memory."""
+    if tensor.ndim == 4:
+        return torch.empty(tensor.movedim(1, -1).shape).movedim(-1, 1)
+    return torch.empty(tensor.shape)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

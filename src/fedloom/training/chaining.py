@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Layout:
         self._samples_last = self._rectified = False
         nodes = [node for node in graph.nodes if node in shapes]
         [output] = graph.output_node().args
-        straight = all(b.args[:1] == (a,) for a, b in zip(nodes, nodes[1:], strict=False))
+        straight = all(b.args[:1] == (a,) for a, b in pairwise(nodes))
         self._is_chain = bool(LANES) and straight and nodes[-1] is output and self._read(nodes[1:])
 
     def suits(self, batch_size: int) -> bool:

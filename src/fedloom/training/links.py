@@ -1,26 +1,39 @@
 """The layers of a chain. Each keeps its output ``y`` and its gradient ``dy``, for one batch.
 
 Buffers are flat, and a smaller batch uses their start. Among convolutions the samples are last in
-memory, and among dense layers they are first. Kernels are given addresses, which are checked once.
+memory, and among dense layers they are first. A link runs nothing: it lists its kernels' calls.
 """
 
 import math
 from collections.abc import Container
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fedloom.training.bound import Noise
-from fedloom.training.dropout import dropout_mask
-from fedloom.training.kernels import convolution, dense
+from fedloom.training.kernels import convolution, dense, elementwise
 from fedloom.training.kernels.convolution import Shape
 from fedloom.training.kernels.operators import LANES
+from fedloom.training.kernels.schedule import Argument, Call, Moving
 from fedloom.weights import Weights
 
-Place = int
-"""An address in memory."""
+
+class Setting(NamedTuple):
+    """What a step works on."""
+
+    samples: int
+    steps: int
+    """The most that run at a time."""
+    weights: Weights
+    gradients: Weights
+    moving: Container[str]
+    direct: bool
+    """Whether a dense layer adds ``factor`` times its gradients straight into its weights."""
+    factor: Moving
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.samples // LANES)
 
 
 class Link:
@@ -28,40 +41,29 @@ class Link:
     """Of its weight, and of its bias if it has one."""
     rectified = False
     """Whether ``dy`` must be the gradient before a ReLU, which the next link then undoes."""
+    samples_last = False
 
     def __init__(self, before: "Link | None", values: int) -> None:
         self.y, self.dy = torch.zeros(values), torch.zeros(values)
         self._y, self._dy = self.y.data_ptr(), self.dy.data_ptr()
         self._dx = 0 if before is None else before.dy.data_ptr()
 
-    def bind(
-        self,
-        weights: Weights,
-        gradients: Weights,
-        moving: Container[str],
-        direct: bool,
-        factor: NDArray[np.float32],
-    ) -> list[str]:
-        """Take a client's tensors. Returns the names that the optimiser must step.
+    def forward(self, on: Setting, x: Argument) -> list[Call]:
+        raise NotImplementedError
 
-        With ``direct``, a link may add ``factor`` times a gradient straight into the weights.
-        """
-        if self.names:
-            self._own = [weights[name].data_ptr() for name in self.names]
-            self._sums = [gradients[name].data_ptr() for name in self.names]
-            for places, spare in zip((self._own, self._sums), self._spare, strict=True):
-                places += [spare.data_ptr()] * (len(places) == 1)
-        return [name for name in self.names if name in moving]
+    def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
+        raise NotImplementedError
+
+    def stepped(self, on: Setting) -> list[str]:
+        """The names that it leaves for the optimiser to move."""
+        return [name for name in self.names if name in on.moving]
 
     def _named(self, names: tuple[str, ...], outputs: int) -> None:
         """A layer with no bias gets one of zeros, and somewhere to put its gradient."""
-        self.names, self._spare = names, torch.zeros(2, outputs)
+        self.names, (self._no_bias, self._waste) = names, torch.zeros(2, outputs)
 
-    def forward(self, x: Place, samples: int, noise: Noise) -> Place:
-        raise NotImplementedError
-
-    def backward(self, samples: int, to_input: bool) -> None:
-        raise NotImplementedError
+    def _places(self, tensors: Weights, spare: Tensor) -> list[int]:
+        return [t.data_ptr() for t in (*(tensors[name] for name in self.names), spare)][:2]
 
 
 class Dense(Link):
@@ -70,51 +72,41 @@ class Dense(Link):
         before: Link | None,
         batch: int,
         names: tuple[str, ...],
-        sizes: tuple[int, int],
+        sizes: tuple[int, ...],
         relu: bool,
     ) -> None:
         super().__init__(before, batch * sizes[1])
         self._named(names, sizes[1])
-        self.rectified, rows = (
-            relu,
-            min((5, 6, 4), key=lambda rows: -batch % rows / batch - rows / 100),
-        )
-        self._forward = dense.forward_kernel(LANES, *sizes, relu, rows).raw
-        self._to_weights = dense.weight_kernel(LANES, *sizes).raw
-        if before is not None:
-            self._to_input = dense.input_kernel(LANES, *sizes, before.rectified, rows).raw
+        self.rectified, self._after_relu = relu, before is not None and before.rectified
+        self._sizes = sizes
+        self._rows = min((5, 6, 4), key=lambda rows: -batch % rows / batch - rows / 100)
 
-    def bind(
-        self,
-        weights: Weights,
-        gradients: Weights,
-        moving: Container[str],
-        direct: bool,
-        factor: NDArray[np.float32],
-    ) -> list[str]:
-        stepped, self._factor = (
-            super().bind(weights, gradients, moving, direct, factor),
-            factor.ctypes.data,
-        )
-        self._moves = bool(stepped)
-        for place, name in enumerate(self.names):
-            if direct and name in moving:
-                self._sums[place] = self._own[place]
-        return [] if direct else stepped
+    def forward(self, on: Setting, x: Argument) -> list[Call]:
+        kernel = dense.forward_kernel(LANES, *self._sizes, self.rectified, self._rows)
+        return [(kernel, on.samples, x, *self._places(on.weights, self._no_bias), self._y)]
 
-    def forward(self, x: Place, samples: int, noise: Noise) -> Place:
-        self._x = x
-        self._forward(samples, x, *self._own, self._y)
-        return self._y
-
-    def backward(self, samples: int, to_input: bool) -> None:
+    def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
+        calls: list[Call] = []
         if to_input:
-            self._to_input(samples, self._dy, self._own[0], self._x, self._dx)
-        if self._moves:
-            self._to_weights(samples, self._x, self._dy, *self._sums, self._factor)
+            kernel = dense.input_kernel(LANES, *self._sizes, self._after_relu, self._rows)
+            weight = on.weights[self.names[0]].data_ptr()
+            calls.append((kernel, on.samples, self._dy, weight, x, self._dx))
+        if moving := super().stepped(on):
+            sums = on.gradients | on.weights.only(moving if on.direct else ())
+            places, kernel = (
+                self._places(sums, self._waste),
+                dense.weight_kernel(LANES, *self._sizes),
+            )
+            calls.append((kernel, on.samples, x, self._dy, *places, on.factor))
+        return calls
+
+    def stepped(self, on: Setting) -> list[str]:
+        return [] if on.direct else super().stepped(on)
 
 
 class Convolution(Link):
+    samples_last = True
+
     def __init__(self, before: Link | None, batch: int, names: tuple[str, ...], s: Shape) -> None:
         super().__init__(before, batch * s.outputs * math.prod(s.result))
         self._named(names, s.outputs)
@@ -127,51 +119,62 @@ class Convolution(Link):
         )
         places = [tensor.data_ptr() for tensor in self._room]
         self._kept, self._scratch = places[:2], places[2:]
-        self._forward = convolution.forward_kernel(s).raw
 
-    def forward(self, x: Place, samples: int, noise: Noise) -> Place:
-        self._forward(1, samples, -(-samples // LANES), 1, x, *self._own, self._y, *self._kept)
-        return self._y
+    def forward(self, on: Setting, x: Argument) -> list[Call]:
+        arrays = x, *self._places(on.weights, self._no_bias), self._y, *self._kept
+        return [(convolution.forward_kernel(self._shape), 1, on.samples, on.blocks, 1, *arrays)]
 
-    def backward(self, samples: int, to_input: bool) -> None:
-        arrays = *self._kept, self._own[0], self._dy, *self._scratch, self._dx, *self._sums
-        kernel = convolution.backward_kernel(self._shape, to_input).raw
-        kernel(1, samples, -(-samples // LANES), *arrays)
+    def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
+        weight, sums = on.weights[self.names[0]], self._places(on.gradients, self._waste)
+        arrays = *self._kept, weight.data_ptr(), self._dy, *self._scratch, self._dx, *sums
+        kernel = convolution.backward_kernel(self._shape, to_input)
+        return [(kernel, 1, on.samples, on.blocks, *arrays)]
 
 
 class Transposition(Link):
     def __init__(self, before: Link | None, batch: int, features: int, to_last: bool) -> None:
         super().__init__(before, batch * features)
-        self._features, self._order = features, 1 if to_last else -1
-        self._kernel = dense.transposing_kernel(LANES).raw
+        self._features, self.samples_last = features, to_last
 
-    def forward(self, x: Place, samples: int, noise: Noise) -> Place:
-        self._kernel(*(samples, self._features)[:: self._order], x, self._y)
-        return self._y
+    def forward(self, on: Setting, x: Argument) -> list[Call]:
+        kernel = elementwise.transposing_kernel(LANES, self._features, self.samples_last)
+        return [(kernel, on.samples, on.blocks, x, self._y)]
 
-    def backward(self, samples: int, to_input: bool) -> None:
-        self._kernel(*(self._features, samples)[:: self._order], self._dy, self._dx)
+    def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
+        kernel = elementwise.transposing_kernel(LANES, self._features, not self.samples_last)
+        return [(kernel, on.samples, on.blocks, self._dy, self._dx)]
 
 
 class Dropout(Link):
     """It works in place, on the buffers of the link before it."""
 
     def __init__(self, before: Link, shape: tuple[int, ...], shared: int, p: float) -> None:
-        self.y, self.dy, self.rectified = before.y, before.dy, before.rectified
-        self._shape, self._shared, self._p = shape, shared, p
-        self._last = isinstance(before, Convolution) or getattr(before, "_last", False)
+        self.y, self.dy = before.y, before.dy
+        self.rectified, self.samples_last = before.rectified, before.samples_last
+        self.shape, self.shared, self.p = shape, shared, p
+        self._masks: Tensor | None = None
 
-    def forward(self, x: Place, samples: int, noise: Noise) -> Place:
-        self._mask = dropout_mask(noise, self._shared, (samples, *self._shape), self._p)
-        self._masked(self.y, samples)
-        return x
+    def masks(self, samples: int, steps: int) -> Tensor:
+        """To be filled before the steps run. Its axes are the step and the usual ones."""
+        assert self._masks is not None
+        room = self._masks[:steps, : samples * math.prod(self.shape)]
+        if self.samples_last:
+            return room.view(steps, *self.shape, samples).movedim(-1, 1)
+        return room.view(steps, samples, *self.shape)
 
-    def backward(self, samples: int, to_input: bool) -> None:
-        self._masked(self.dy, samples)
+    def forward(self, on: Setting, x: Argument) -> list[Call]:
+        return self._masking(on, self.y)
 
-    def _masked(self, buffer: Tensor, samples: int) -> None:
-        values = buffer[: samples * math.prod(self._shape)]
-        if self._last:
-            values.view(*self._shape, samples).movedim(-1, 0).mul_(self._mask)
-        else:
-            values.view(samples, *self._shape).mul_(self._mask)
+    def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
+        return self._masking(on, self.dy)
+
+    def _masking(self, on: Setting, buffer: Tensor) -> list[Call]:
+        if self._masks is None:
+            self._masks = torch.zeros(on.steps, len(self.y))
+        length, masks = on.samples * math.prod(self.shape), by_step(self._masks)
+        kernel = elementwise.masking_kernel(LANES)
+        return [(kernel, length, -(-length // LANES), buffer.data_ptr(), masks)]
+
+
+def by_step(rows: Tensor) -> Moving:
+    return Moving(rows.data_ptr(), rows.stride(0) * rows.element_size())

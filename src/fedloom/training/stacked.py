@@ -53,7 +53,8 @@ class StackedTrainer:
     def fit(self, orders: Sequence[Order[Fit]]) -> list[Trained]:
         """Serve requests that differ only in their tensors and their data, largest data first."""
         train = orders[0].train
-        chain = self._chain(train.batch_size) if orders[0].request.loss is None else None
+        plain = orders[0].request.loss is None and train.precision == "float32"
+        chain = self._chain(train.batch_size) if plain else None
         if chain and all(chain.serves(order.request) for order in orders):
             return [chain.fit(order) for order in orders]
         stack = Stack.of(orders, self._model, self._device)

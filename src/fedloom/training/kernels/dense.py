@@ -99,15 +99,3 @@ def weight_kernel(lanes: int, inputs: int, outputs: int) -> Kernel:
             emit.store(emit.fadd(emit.load(total), by_row.load((sample,), at)), total)
         vector.store((0,), at, code.fused(emit.load(total), factor, vector.load((0,), at)))
     return code.compile()
-
-
-@cache
-def transposing_kernel(lanes: int) -> Kernel:
-    """Between the layouts of dense layers and of convolutions. It takes the source's shape."""
-    code = Code(lanes, numbers=2, arrays=2)
-    (rows, columns), source, target, emit = code.numbers, code.floats(0), code.floats(0), code.emit
-    with code.loop(columns, 4) as first, code.loop(rows) as row:
-        for column in (code.below(code.plus(first, step), columns) for step in range(4)):
-            value = source[((emit.mul(row, columns), column),)]
-            target[((emit.mul(column, rows), row),)] = value
-    return code.compile()

@@ -15,6 +15,7 @@ _FLOAT, _INDEX, _BYTE, _WORD = ir.FloatType(), ir.IntType(64), ir.IntType(8), ir
 class Kernel(NamedTuple):
     raw: Callable[..., None]
     """Takes addresses in the place of tensors."""
+    address: int
     numbers: int
     engine: object
     """It owns the machine code."""
@@ -66,7 +67,7 @@ class Array:
 
 
 class Rows:
-    """An array of floats with one more axis, which is read in vectors. Its length may be a variable."""
+    """Floats with one more axis, which is read in vectors. Its length may be a variable."""
 
     def __init__(self, code: "Code", pointer: Value, length: Value, shape: tuple[int, ...]) -> None:
         self._code, self._length, self._shape = code, length, shape
@@ -144,6 +145,9 @@ class Code:
     def floats(self, *shape: int) -> Array:
         return Array(self, next(self._arrays), _FLOAT, shape)
 
+    def integers(self, *shape: int) -> Array:
+        return Array(self, next(self._arrays), _INDEX, shape)
+
     def samples(self, length: Value, *shape: int) -> Rows:
         return Rows(self, next(self._arrays), length, shape)
 
@@ -202,6 +206,23 @@ class Code:
             ir.Function(self._module, ir.FunctionType(result, [a.type for a in arguments]), name)
         return self.emit.call(self._module.globals[name], arguments)
 
+    def exp(self, number: Value) -> Value:
+        return self.emit.call(self._module.declare_intrinsic("llvm.exp", [_FLOAT]), [number])
+
+    def call(self, address: Value, *arguments: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_INDEX] * len(arguments))
+        self.emit.call(self.emit.inttoptr(address, kind.as_pointer()), arguments)
+
+    def transposed(self, square: list[Value]) -> list[Value]:
+        """Interleaving the two halves of the rows, log2(lanes) times over, transposes them."""
+        half, words = self.lanes // 2, ir.VectorType(_WORD, self.lanes)
+        low = [n // 2 + n % 2 * self.lanes for n in range(self.lanes)]
+        orders = words(low), words([n + half for n in low])
+        for _ in range(half.bit_length()):
+            pairs = zip(square[:half], square[half:], strict=True)
+            square = [self.emit.shuffle_vector(*pair, order) for pair in pairs for order in orders]
+        return square
+
     def bytes_of(self, number: int) -> Value:
         return self._bytes([number] * self.lanes)
 
@@ -232,7 +253,7 @@ class Code:
             yield quotient
 
     def register(self, start: Value) -> Value:
-        register = self._entry.alloca(self._vector)
+        register = self._entry.alloca(start.type)
         self.emit.store(start, register)
         return register
 
@@ -263,7 +284,7 @@ class Code:
         return self.emit.extract_element(vector, _WORD(0))
 
     def lane_sums(self, vectors: list[Value]) -> Value:
-        """Each one's `lane_sum`, as a short vector. Pairs are folded together, to fill the lanes."""
+        """Each one's `lane_sum`, as a short vector. Pairs are folded, to fill the lanes."""
         count, group = len(vectors), self.lanes
         while group > 1:
             pairs = list(zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False))
@@ -295,7 +316,6 @@ class Code:
         engine.finalize_object()
         pointers = [ctypes.c_void_p] * len(self._pointers)
         numbers = len(self.numbers)
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * numbers, *pointers)(
-            engine.get_function_address("kernel")
-        )
-        return Kernel(function, numbers, engine)
+        address = engine.get_function_address("kernel")
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * numbers, *pointers)(address)
+        return Kernel(function, address, numbers, engine)

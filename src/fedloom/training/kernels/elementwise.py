@@ -1,0 +1,68 @@
+"""The small steps between a chain's layers."""
+
+from functools import cache
+
+from fedloom.training.kernels.vectors import Code, Kernel
+
+
+@cache
+def transposing_kernel(lanes: int, features: int, to_last: bool) -> Kernel:
+    """Between (samples, features), as dense layers have it, and the convolutions' reverse."""
+    code = Code(lanes, numbers=2, arrays=2)
+    samples, blocks = code.numbers
+    step = 1 if to_last else -1
+    rows, columns = [code.samples(length, 0) for length in (features, samples)[::step]][::step]
+    with code.loop(blocks) as block:
+        some = code.lanes_of(block, samples)
+        # Past the last sample, rows repeat it. Stores go backwards, so that the true one stays.
+        each = [code.below(code.plus(some.start, row), samples) for row in range(lanes)]
+        for start, size in code.pieces(features, lanes):
+            part = code.part(start, 0, size)
+            if to_last:
+                square = code.transposed([rows.load((row,), part) for row in each])
+                for n in range(size):
+                    columns.store(((start, n),), some, square[n])
+            else:
+                square = [columns.load(((start, n),), some) for n in range(size)]
+                square = code.transposed(square + [code.zero] * (lanes - size))
+                for row, vector in reversed(list(zip(each, square, strict=True))):
+                    rows.store((row,), part, vector)
+    return code.compile()
+
+
+@cache
+def masking_kernel(lanes: int) -> Kernel:
+    """Multiplies an array in place by another."""
+    code = Code(lanes, numbers=2, arrays=2)
+    length, blocks = code.numbers
+    values, mask = code.samples(length, 0), code.samples(length, 0)
+    with code.loop(blocks) as block:
+        at = (0,), code.lanes_of(block, length)
+        values.store(*at, code.emit.fmul(values.load(*at), mask.load(*at)))
+    return code.compile()
+
+
+@cache
+def slope_kernel(lanes: int, outputs: int, exclusive: bool) -> Kernel:
+    """Keeps a copy of the logits, and writes their softmax, or else sigmoid, minus the targets."""
+    code = Code(lanes, numbers=1, arrays=4)
+    logits, targets, copy, slope = (code.floats(0, outputs) for _ in range(4))
+    emit = code.emit
+    with code.loop(code.numbers[0]) as n:
+        one = logits[n, 0].type(1)
+        top, total = code.register(logits[n, 0]), code.register(one.type(0))
+        with code.loop(outputs) as o:
+            copy[n, o] = value = logits[n, o]
+            higher = emit.fcmp_ordered(">", value, emit.load(top))
+            emit.store(emit.select(higher, value, emit.load(top)), top)
+        if exclusive:
+            with code.loop(outputs) as o:
+                slope[n, o] = share = code.exp(emit.fsub(logits[n, o], emit.load(top)))
+                emit.store(emit.fadd(emit.load(total), share), total)
+        with code.loop(outputs) as o:
+            if exclusive:
+                p = emit.fdiv(slope[n, o], emit.load(total))
+            else:
+                p = emit.fdiv(one, emit.fadd(one, code.exp(emit.fneg(logits[n, o]))))
+            slope[n, o] = emit.fsub(p, targets[n, o])
+    return code.compile()
