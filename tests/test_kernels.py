@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import nn
 
 from fedloom.data.tasks import SingleLabel
 from fedloom.models.ensemble import Ensemble
-from fedloom.training.kernels import operators, winograd
+from fedloom.training.kernels import operators, products, winograd
 
 pytestmark = pytest.mark.skipif(not operators.LANES, reason="needs AVX2 or AVX-512")
 
@@ -112,3 +114,24 @@ def test_winograds_convolution_equals_the_plain_one(inputs, outputs, sides, pad,
     found, wanted = ((y, *torch.autograd.grad(y, leaves, dy)) for y in (ours, theirs))
     for a, b in zip(found, wanted, strict=True):
         assert (a - b).abs().max() <= 2e-5 * b.abs().max()
+
+
+@given(
+    st.tuples(st.integers(1, 20), st.sampled_from([1, 5, 16, 37, 600]), st.integers(1, 140)),
+    st.tuples(st.booleans(), st.booleans()),
+    st.booleans(),
+    st.sampled_from([8, 16]),
+)
+def test_a_product_equals_pytorchs(sizes, flips, biased, lanes):
+    shapes = [
+        (2, *pair[:: -1 if flip else 1]) for pair, flip in zip(pairwise(sizes), flips, strict=True)
+    ]
+    *leaves, bias = whole_numbers(*shapes, (2, sizes[2]))
+    a, b = (leaf.mT if flip else leaf for leaf, flip in zip(leaves, flips, strict=True))
+    ours = products.Product.apply(a, b, bias if biased else None, lanes)
+    theirs, leaves = a @ b + bias[:, None] * biased, leaves + [bias] * biased
+    [dy] = whole_numbers(ours.shape)
+    found, wanted = ((y, *torch.autograd.grad(y, leaves, dy)) for y in (ours, theirs))
+    assert all(map(torch.equal, found, wanted))
+    total = dy.detach().clone()
+    assert torch.equal(products.multiply(lanes, a, b, total, total, -2), dy - 2 * a @ b)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fedloom.training.bound import Distribution, Noise
 from fedloom.training.dropout import SHARED_AXES, dropout
-from fedloom.training.kernels.operators import convolve_wide, has_samples_last
+from fedloom.training.kernels.operators import convolve_wide, has_samples_last, product
 from fedloom.training.order import map_tensors, tensors_in, with_tensors
 
 _VECTOR = 16
@@ -81,7 +81,7 @@ def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None
         x = x.contiguous()
     name = stack.taped.get(id(weight)) if torch.is_grad_enabled() else None
     matrix = (weight if name is None else weight.detach()).mT
-    y = torch.bmm(x, matrix) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, matrix)
+    y = product(x, matrix, bias)
     if y.requires_grad:
         # The bias's gradient is a sum, whose order follows the layout of this gradient.
         y.register_hook(_contiguous)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedloom.models.model import Model
-from fedloom.training.kernels.operators import LANES, descend
+from fedloom.training.kernels.operators import LANES, add_product, descend
 from fedloom.training.kernels.optimisers import BETAS, EPSILON, Rule, factors
 from fedloom.training.layers import Pass
 from fedloom.training.order import Order, map_tensors, trainable_names
@@ -108,7 +108,7 @@ class Stack:
                 if gradient is not None or name in reached:
                     self._move(name, weight.detach(), gradient, by_client)
             for name, x, gradient in taped:
-                self.weights[name].baddbmm_(gradient.contiguous().mT, x, alpha=-self.train.lr)
+                add_product(self.weights[name], gradient.contiguous().mT, x, -self.train.lr)
 
     def _move(self, name: str, weight: Tensor, gradient: Tensor | None, numbers: Tensor) -> None:
         """Clients have taken different numbers of steps, so each has its own ``numbers``."""

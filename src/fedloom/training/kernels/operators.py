@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fedloom.training.kernels import convolution, normalisation, optimisers, winograd
+from fedloom.training.kernels import convolution, normalisation, optimisers, products, winograd
 from fedloom.training.kernels.convolution import Ending, Shape
 from fedloom.training.kernels.optimisers import Rule
 
@@ -92,6 +92,27 @@ def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) 
     each = each if bias is None else [y + own for y, own in zip(each, bias.unbind(), strict=True)]
     y = torch.stack(each, 3) if each[1:] else each[0].unsqueeze(3)
     return y.permute(3, 0, 4, 1, 2)
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """a @ b + bias, for each client."""
+    if _multiplies(a, b) and (bias is None or (_plain(bias) and bias.shape == b.shape[::2])):
+        return products.Product.apply(a, b, bias, LANES)  # type: ignore[no-untyped-call,no-any-return]
+    return torch.bmm(a, b) if bias is None else torch.baddbmm(bias.unsqueeze(1), a, b)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, factor: float) -> None:
+    if _multiplies(a, b) and total.is_contiguous():
+        products.multiply(LANES, a, b, total, total, factor)
+    else:
+        total.baddbmm_(a, b, alpha=factor)
+
+
+def _multiplies(a: Tensor, b: Tensor) -> bool:
+    fits = b.ndim == 3 and a.shape[::2] == b.shape[:2] and a.numel() > 0 and b.numel() > 0
+    return bool(
+        LANES and a.is_cpu and fits and _plain(a, b) and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def descend(rule: Rule, numbers: Tensor, tensors: Sequence[Tensor | None]) -> None:

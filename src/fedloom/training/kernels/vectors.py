@@ -152,7 +152,9 @@ class Code:
         return Rows(self, next(self._arrays), length, shape)
 
     def lanes_of(self, block: Value, length: Value) -> Lanes:
-        start = self.times(block, self.lanes)
+        return self.lanes_from(self.times(block, self.lanes), length)
+
+    def lanes_from(self, start: Value, length: Value) -> Lanes:
         left, words = (
             self.emit.trunc(self.emit.sub(length, start), _WORD),
             ir.VectorType(_WORD, self.lanes),

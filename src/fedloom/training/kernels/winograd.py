@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fedloom.training.kernels.products import multiply
 from fedloom.training.kernels.vectors import Code, Kernel, Value
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -59,7 +60,7 @@ class _Map:
     def adjoint(self, left: Tensor, right: Tensor, images: Tensor) -> None:
         """Of the planes' products. Where tiles overlap, it adds to ``images``."""
         tiles = left.new_empty(left.shape[1], _SIDE**2, self.channels)
-        torch.bmm(left, right, out=tiles.transpose(0, 1))
+        multiply(self.lanes, left, right, tiles.transpose(0, 1))
         _kernel(self, True)(len(images), images, tiles)
 
 
@@ -147,7 +148,7 @@ class Convolution(torch.autograd.Function):
             if dx is not None:
                 of_x.adjoint(outputs, kernels, dx[some])
             if to_weight:
-                sums.baddbmm_(outputs.mT, of_x(x[some]), beta=min(start, 1))
+                multiply(of_x.lanes, outputs.mT, of_x(x[some]), sums, sums if start else None)
         dweight = x.new_empty(dy.shape[3], 3, 3, x.shape[3]) if to_weight else None
         if dweight is not None:
             _kernel(of_weight, True)(len(dweight), dweight, sums.transpose(0, 1))
