@@ -5,6 +5,7 @@ import shutil
 from contextlib import nullcontext
 from itertools import count
 
+import pandas as pd
 import pytest
 import torch
 from consortium import PAPERS, SITES, run_locally, write_consortium
@@ -21,6 +22,7 @@ from fedloom.experiment.runner import execute
 from fedloom.methods import METHODS
 from fedloom.sites.host import SiteHost
 from fedloom.sites.protocol import Reply, Request
+from fedloom.sites.reading import SiteData
 from fedloom.sites.site import Site
 
 
@@ -31,12 +33,20 @@ class Relay:
         self.folder, self.file, self.said = folder, write_consortium(folder), []
         self.meddle = lambda site, request, reply: reply
         self.seen, self._replies, self._ids, self.notes = [], [], count(), Notes()
+        self.overrides = {}
         self.restart()
 
     def restart(self):
         folder, cpu = self.folder, torch.device("cpu")
         self.sites = {
-            n: Site(n, folder / f"{n}.csv", folder / n, cpu, self.said.append) for n in SITES
+            n: Site(
+                n,
+                SiteData(folder / f"{n}.csv", self.overrides.get(n, {})),
+                folder / n,
+                cpu,
+                self.said.append,
+            )
+            for n in SITES
         }
 
     def online(self):
@@ -286,6 +296,17 @@ def test_a_sites_data_is_checked_before_round_1_and_is_not_quoted(relay):
         relay.run()
     assert "confidential" not in str(error.value) and "confidential" in "".join(relay.said)
     assert not any(Request.unpack(data).step for _, data, _ in relay.seen)
+
+
+def test_a_site_says_how_its_table_is_written_and_may_lack_unused_columns(relay):
+    everyone, own = relay.folder / "all.csv", relay.folder / "São Paulo.csv"
+    pd.read_csv(everyone).assign(name="x", row=range(150)).to_csv(everyone, index=False)
+    own.write_text(own.read_text(encoding="utf-8"), encoding="cp1252")
+    relay.overrides["São Paulo"] = {"data.encoding": "cp1252"}
+    relay.restart()
+    settings = {"method.name": "fedper", "data.ignore": ["name"], "data.id": "row"}
+    expect_same(relay.run(settings), relay.locally(settings))
+    assert fedloom.predict(relay.run_of("São Paulo"), own).labels
 
 
 def test_a_site_notices_changed_data_and_lost_state(relay):

@@ -312,10 +312,25 @@ def deploy(
     return Path(out) / "README.md"
 
 
-def serve(folder: Path | str, *, data: Path | str | None = None, device: str = "auto") -> None:
-    """Run a deployment's coordinator, or one of its sites on ``data``, until interrupted."""
+def serve(
+    folder: Path | str,
+    *,
+    data: Path | str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    device: str = "auto",
+) -> None:
+    """Run a deployment's coordinator, or one of its sites on ``data``, until interrupted.
+
+    ``overrides`` says how a site's table is written, as in ``{"data.encoding": "cp1252"}``.
+    """
     source = None if data is None else Path(data)
-    serving.serve(Path(folder), source, device, lambda text: print(printable(text), flush=True))
+    serving.serve(
+        Path(folder),
+        source,
+        overrides or {},
+        device,
+        lambda text: print(printable(text), flush=True),
+    )
 
 
 def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -319,10 +320,23 @@ def deploy(
 def serve(
     folder: Annotated[Path, typer.Argument(help="The coordinator's folder, or a site's.")],
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="A site's own data.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="How a site's table is written: data.encoding=cp1252.",
+        ),
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Run the coordinator or a site of a deployment, until interrupted."""
-    fedloom.serve(folder, data=data, device=device)
+    # A service manager's stop then tidies up, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        fedloom.serve(folder, data=data, overrides=_overrides(assignments), device=device)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @app.command("list")

@@ -33,6 +33,15 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def can_be_reached(host: str) -> bool:
+    """False for 0.0.0.0, at which one can only listen, and for a mistyped address or name."""
+    try:
+        return not ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        labels = host.removesuffix(".").split(".")
+        return all(0 < len(label) < 64 for label in labels) and not labels[-1].isdigit()
+
+
 def answers(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=3).close()

@@ -23,6 +23,7 @@ from fedloom.files import write_atomically
 from fedloom.partitions.clients import Clients, find_clients, make_clients
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.sites.protocol import Recipe, Rejected
+from fedloom.sites.reading import SiteData
 
 _SHARES = {"local_test", "validation", "seed"}
 _ELSEWHERE: Rows = np.empty(0, np.int64)
@@ -95,10 +96,12 @@ def recipe_of(experiment: Experiment, world: World) -> Recipe:
     )
 
 
-def own_data(experiment: Experiment, name: str, source: Path) -> tuple[Dataset, Clients]:
+def own_data(experiment: Experiment, name: str) -> tuple[Dataset, Clients]:
     """The rows that this site would have as a client of a local run on everyone's data."""
     key, agreed = split_key(experiment), declared_schema(experiment)
-    settings = experiment.data.model_copy(update={"source": str(source), "declared": agreed})
+    # A site need not have the columns that are no inputs, such as its patients' names.
+    unused = {"id": None, "ignore": ()} if agreed.columns or experiment.data.image else {}
+    settings = experiment.data.model_copy(update={"declared": agreed, **unused})
     dataset = load_site_data(settings, key("data"), name)
     if dataset.learnt:
         raise InputError(f"data.schema.{dataset.learnt[0]}: sites must agree on this beforehand")
@@ -107,7 +110,7 @@ def own_data(experiment: Experiment, name: str, source: Path) -> tuple[Dataset, 
     return dataset, make_clients(dataset, partition, key("partition"), lambda: _ELSEWHERE)
 
 
-def at_site(recipe: Recipe, folder: Path, name: str, source: Path) -> tuple[Experiment, World]:
+def at_site(recipe: Recipe, folder: Path, name: str, data: SiteData) -> tuple[Experiment, World]:
     """The user's files are written into the run's folder, and are run from there."""
     table = json.loads(recipe.settings)
     for section, files in recipe.code.items():
@@ -117,8 +120,8 @@ def at_site(recipe: Recipe, folder: Path, name: str, source: Path) -> tuple[Expe
             (folder / "code" / section / path).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / "code" / section / path, text)
         table[section]["name"] = str(folder / "code" / section / Path(table[section]["name"]).name)
-    experiment = read_experiment(table, {"data.source": source})
-    dataset, own = own_data(experiment, name, source)
+    experiment = data.experiment(table)
+    dataset, own = own_data(experiment, name)
     rows = dict.fromkeys(recipe.names, _ELSEWHERE) | dict(own.train)
     clients = replace(own, train=rows, roster=tuple(recipe.roster))
     world = make_world(experiment, experiment.method.build(), None, dataset, clients)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import ssl
 import subprocess
 import sysconfig
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError, RunError
+from fedloom.runtimes.addresses import parse_address
 
 FORMAT, MARK, MANIFEST = 1, "fedloom_deployment_format", "deployment.json"
 OFFLINE = {
@@ -17,6 +20,7 @@ OFFLINE = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
 """Without these, Flower reports usage, looks for updates, and installs what an app names."""
+_KEY_KIND = "an ECDSA key with no passphrase. Make one with: ssh-keygen -t ecdsa -b 384 -N ''"
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,36 @@ class Member(Party):
             f"--auth-supernode-private-key node.key --host 127.0.0.1 --port {port} --node-config"
         )
         return [*command.split(), f"door={json.dumps(door)}"]
+
+    def check_files(self) -> None:
+        """Flower would only stop, which looks like a refusal by the coordinator."""
+        from fedloom.sites.certificates import is_node_key
+
+        for name in (name for name in ("node.key", "ca.crt") if not (self.folder / name).is_file()):
+            raise InputError(f"{self.folder} has no {name}. Copy the site's whole folder.")
+        try:
+            if not is_node_key((self.folder / "node.key").read_bytes()):
+                raise InputError(f"{self.folder / 'node.key'} is not {_KEY_KIND}")
+            ssl.create_default_context(cafile=self.folder / "ca.crt")
+        except OSError as error:
+            file = error.filename or self.folder / "ca.crt"
+            raise InputError(f"{file} cannot be read: {error.strerror}") from None
+
+    def check_coordinator(self) -> None:
+        """Silence is no mistake: the coordinator may start later."""
+        host, port = parse_address(self.address, "the coordinator")
+        context = ssl.create_default_context(cafile=self.folder / "ca.crt")
+        try:
+            with socket.create_connection((host, port), timeout=10) as link:
+                context.wrap_socket(link, server_hostname=host).close()
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+                cause = getattr(error, "verify_message", "it does not speak TLS")
+                raise InputError(
+                    f"What answers at {self.address} does not match {self.folder / 'ca.crt'}: "
+                    f"{cause.rstrip('.')}. Is the address right, and this folder of the same "
+                    "deployment?"
+                ) from None
 
 
 def read_deployment(folder: Path) -> Coordinator | Member:

@@ -7,17 +7,20 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Listener
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
 from fedloom.errors import InputError, RunError
 from fedloom.runtimes.addresses import answers, free_port, is_loopback, parse_address, require_extra
+from fedloom.sites.assembly import own_data
 from fedloom.sites.deployment import Coordinator, Member, Party, read_deployment
+from fedloom.sites.reading import SiteData, doubts
 
 Note = Callable[[str], None]
 _START_SECONDS = 120
@@ -26,7 +29,9 @@ _REFUSED_SECONDS = 90
 _ON_PARENT_DEATH = 1
 
 
-def serve(folder: Path, data: Path | None, device: str, note: Note) -> None:
+def serve(
+    folder: Path, data: Path | None, overrides: Mapping[str, Any], device: str, note: Note
+) -> None:
     """Until it is interrupted."""
     require_extra("flwr", "flower")
     party = read_deployment(folder)
@@ -34,11 +39,13 @@ def serve(folder: Path, data: Path | None, device: str, note: Note) -> None:
         raise InputError(
             "--data: name this site's data" if data is None else "--data: the coordinator has none"
         )
+    if overrides and data is None:
+        raise InputError("--set: this is for a site. The coordinator gives it to `fedloom run`.")
     with suppress(KeyboardInterrupt):
         if isinstance(party, Coordinator):
             _coordinate(party, note)
         elif data is not None:
-            _take_part(party, data.absolute(), device, note)
+            _take_part(party, SiteData(data.absolute(), overrides), device, note)
 
 
 def _coordinate(party: Coordinator, note: Note) -> None:
@@ -69,23 +76,22 @@ def _coordinate(party: Coordinator, note: Note) -> None:
         raise _stopped(party, "nginx.log" if link.poll() is None else "superlink.log")
 
 
-def _take_part(party: Member, data: Path, device: str, note: Note) -> None:
+def _take_part(party: Member, data: SiteData, device: str, note: Note) -> None:
     from fedloom.experiment.assemble import choose_device
-    from fedloom.experiment.file import read_experiment
     from fedloom.runtimes.local import keep_freed_memory
-    from fedloom.sites.assembly import own_data
     from fedloom.sites.site import Site
 
     keep_freed_memory()
     site = Site(party.name, data, party.folder / "runs", choose_device(device), note)
-    samples = len(own_data(read_experiment(party.settings), party.name, data)[0].train)
-    note(f"{party.name}: {data.name} fits the schema, and has {samples:,} samples to train on.")
+    party.check_files()
+    _check_data(party, data, note)
     if not answers(*parse_address(party.address, "the coordinator")):
         note(f"Nothing answers at {party.address}. Waiting for the coordinator.")
     with tempfile.TemporaryDirectory() as private, Listener(f"{private}/door") as listener:
         threading.Thread(target=_answer, args=(listener, site.answer), daemon=True).start()
         refused = None
         while True:
+            party.check_coordinator()
             with _started(
                 party, party.supernode(listener.address, free_port()), "node.log"
             ) as node:
@@ -106,6 +112,14 @@ def _take_part(party: Member, data: Path, device: str, note: Note) -> None:
                     f"running only once? {_stopped(party, 'node.log')}"
                 )
             time.sleep(5)
+
+
+def _check_data(party: Member, data: SiteData, note: Note) -> None:
+    dataset, _ = own_data(data.experiment(party.settings), party.name)
+    name, samples = data.path.name, len(dataset.train)
+    note(f"{party.name}: {name} fits the schema, and has {samples:,} samples to train on.")
+    for text in (*dataset.notes, *doubts(dataset)):
+        note(text)
 
 
 def _has_joined(party: Member) -> bool:

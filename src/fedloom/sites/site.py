@@ -39,6 +39,7 @@ from fedloom.sites.protocol import (
     StepOrder,
     StepReply,
 )
+from fedloom.sites.reading import SiteData
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ class _Open:
 
 class Site:
     def __init__(
-        self, name: str, data: Path, runs: Path, device: torch.device, note: Callable[[str], None]
+        self,
+        name: str,
+        data: SiteData,
+        runs: Path,
+        device: torch.device,
+        note: Callable[[str], None],
     ) -> None:
         self._name, self._data, self._runs = name, data, runs.absolute()
         self._device, self._note = device, note
@@ -107,7 +113,7 @@ class Site:
             {"settings": experiment.table(defaults=True), "digests": digests}
         )
         if record["digests"] != digests:
-            raise InputError(f"data: {self._data} has changed since the run in {path} began.")
+            raise InputError(f"data: {self._data.path} has changed since the run in {path} began.")
         write_atomically(saved, recipe.pack())
         world = replace(world, secret=folder.secret(), device=self._device)
         samples = len(world.clients.train[self._name])

@@ -12,7 +12,7 @@ from fedloom.data.labels import fold
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.settings import Experiment
-from fedloom.runtimes.addresses import is_loopback, parse_address, require_extra
+from fedloom.runtimes.addresses import can_be_reached, is_loopback, parse_address, require_extra
 from fedloom.sites.assembly import at_coordinator
 from fedloom.sites.deployment import FORMAT, MANIFEST, MARK, OFFLINE, Coordinator, Member, Party
 
@@ -37,6 +37,12 @@ clientapp = "relay:client"
 
 [tool.flwr.app.config]
 door = ""
+"""
+_RELAY = """\
+from fedloom.sites import apps
+
+client = apps.client
+server = apps.server
 """
 _NGINX = """\
 # Sites reach the SuperLink through this alone. Its control API, on the same port, runs code for
@@ -112,6 +118,11 @@ def write_deployment(
 ) -> None:
     require_extra("flwr", "flower")
     host, port = parse_address(address, "the coordinator, as the sites will reach it")
+    if not can_be_reached(host):
+        raise InputError(
+            f"--address: no site can reach {host}. Give the coordinator's own name or address, "
+            "which goes into its certificate."
+        )
     if not 0 < control < 1 << 16 or control == port:
         raise InputError("--control-port: give a port from 1 to 65535 other than that of --address")
     folders = _folders([" ".join(name.split()) for name in sites])
@@ -175,7 +186,7 @@ def _files(
         "server.key": key,
         "nginx.conf": nginx.encode(),
         "app/pyproject.toml": _APP.encode(),
-        "app/relay.py": b"from fedloom.sites import apps\n\nclient = apps.client\nserver = apps.server\n",
+        "app/relay.py": _RELAY.encode(),
     }
     files = {coordinator.folder / name: content for name, content in own.items()}
     for member in members:

@@ -1,0 +1,57 @@
+"""A site's own data: read as the site says, and checked against what all have agreed on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.dataset import Dataset
+from fedloom.errors import InputError
+from fedloom.experiment.file import ExperimentLike, read_experiment
+from fedloom.experiment.settings import Experiment
+
+_OWN_KEYS = tuple(
+    f"data.{key}" for key in ("separator", "decimal", "header_line", "encoding", "missing")
+)
+_FAR_DEVIATIONS = 3
+
+
+@dataclass(frozen=True)
+class SiteData:
+    path: Path
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """How this file is written. Everything else is the same at all sites."""
+
+    def __post_init__(self) -> None:
+        for key in (key for key in self.overrides if key not in _OWN_KEYS):
+            raise InputError(
+                f"--set: {key} is not for a site to choose. It can set {', '.join(_OWN_KEYS)}."
+            )
+        if not self.path.exists():
+            raise InputError(f"--data: there is no file or folder {self.path}")
+
+    def experiment(self, agreed: ExperimentLike) -> Experiment:
+        return read_experiment(agreed, {**self.overrides, "data.source": self.path})
+
+
+def doubts(dataset: Dataset) -> list[str]:
+    """A table's columns that fit the schema, and yet seem to mean something else at this site."""
+    schema, found, start = dataset.schema, [], 0
+    if schema.columns is None or schema.mean is None or schema.std is None:
+        return []
+    inputs = np.asarray(dataset.train.inputs[:])
+    means, stds = (np.broadcast_to(each, inputs.shape[1]) for each in (schema.mean, schema.std))
+    for column in schema.columns:
+        if column.categories is None:
+            values, mean, std = inputs[:, start], means[start], stds[start]
+            if not len(values := values[~np.isnan(values)]):
+                found.append(f"Column '{column.name}' is empty in all training rows.")
+            elif abs((median := np.median(values)) - mean) > _FAR_DEVIATIONS * std:
+                found.append(
+                    f"Column '{column.name}' has a median of {median:.4g}, and the schema has a "
+                    f"mean of {mean:.4g} and a deviation of {std:.4g}. Is its unit the agreed one?"
+                )
+        start += len(column.numeric)
+    return found
