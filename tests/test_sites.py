@@ -171,6 +171,12 @@ def test_a_personal_model_stays_at_its_site_and_works_there(relay, tmp_path):
         fedloom.audit(run, progress=False)
 
 
+def test_a_site_is_told_where_a_shared_model_is(relay):
+    relay.run()
+    with pytest.raises(InputError, match="shared one is at the coordinator"):
+        fedloom.predict(relay.run_of("Lyon"), relay.folder / "Lyon.csv")
+
+
 def test_an_order_that_comes_twice_or_late_is_applied_once(relay):
     def repeat_all_so_far(site, request, reply):
         for name, data, first in list(relay.seen):

@@ -102,6 +102,11 @@ def recorded(path: Path, given: Given) -> dict[str, Any]:
     if record is None:
         raise InputError(f"{path} is not a run folder. Give the --out of `fedloom run`.")
     if not (path / "summary.json").exists():
+        if (path / "recipes").is_dir():
+            raise InputError(
+                f"{path} is a site's share of a run, and holds no model. A personal model appears "
+                "when the run ends. A shared one is at the coordinator, who can export it."
+            )
         raise InputError(f"The run in {path} has not finished. Run it again to resume it.")
     # Settings that matter only after the rounds may have changed since the first launch.
     latest = read_experiment(path / "experiment.toml").table(defaults=True)
