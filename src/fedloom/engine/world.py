@@ -42,7 +42,7 @@ class Pace:
     """Trade-offs of time against memory. None of them changes a result."""
 
     checkpoint_seconds: float = 5.0
-    memory_budget: int = 16 << 20
+    memory_budget: int = 128 << 20
     """Bytes of clients' states and mail that stay in memory. The rest goes to disk."""
     wave: int = 256
     """The most nodes that a worker is given at a time."""

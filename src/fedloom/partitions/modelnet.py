@@ -26,7 +26,7 @@ class Drawn(Numbered):
     turns: Rows | None = None
     """For disjoint clients: how many earlier ones hold each of a client's classes."""
 
-    def __getitem__(self, name: str) -> Rows:
+    def _draw(self, name: str) -> Rows:
         number = self._numbers[name]
         pools = [self.by_class[c] for c in self.hands[number]]
         if max(map(len, pools)) <= self.each:

@@ -1,5 +1,6 @@
 """Populations that are larger than the data: rows are drawn anew whenever they are needed."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from fedloom.keys import Key
 from fedloom.partitions.settings import PartitionSettings
 
 MAX_CLIENTS = 1_000_000
+_REMEMBERED = 256
 
 
 class Numbered(Mapping[str, Rows]):
@@ -20,6 +22,21 @@ class Numbered(Mapping[str, Rows]):
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {str(number): number for number in range(len(self))}
+
+    @cached_property
+    def _recent(self) -> dict[str, Rows]:
+        """A round asks for each client's rows several times."""
+        return {}
+
+    @abstractmethod
+    def _draw(self, name: str) -> Rows: ...
+
+    def __getitem__(self, name: str) -> Rows:
+        if name not in self._recent:
+            if len(self._recent) >= _REMEMBERED:
+                self._recent.clear()
+            self._recent[name] = self._draw(name)
+        return self._recent[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._numbers
@@ -35,7 +52,7 @@ class _Uniform(Numbered):
     each: int
     key: Key
 
-    def __getitem__(self, name: str) -> Rows:
+    def _draw(self, name: str) -> Rows:
         rng = self.key(self._numbers[name]).numpy()
         return np.sort(rng.choice(self.samples, self.each, replace=False, shuffle=False))
 

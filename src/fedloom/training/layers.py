@@ -77,8 +77,6 @@ def _restrided(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x = input if input.ndim == 3 else input.reshape(stack.clients, -1, input.shape[-1])
-    if x.stride(2) != 1 or x.stride(1) != x.shape[2]:
-        x = x.contiguous()
     name = stack.taped.get(id(weight)) if torch.is_grad_enabled() else None
     matrix = (weight if name is None else weight.detach()).mT
     y = product(x, matrix, bias)

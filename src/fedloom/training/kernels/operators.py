@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fedloom.training.kernels import convolution, normalisation, optimisers, products, winograd
+from fedloom.training.kernels import convolution, elementwise, normalisation, optimisers, products, winograd
 from fedloom.training.kernels.convolution import Ending, Shape
 from fedloom.training.kernels.optimisers import Rule
 
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
 """Floats in a vector register, or 0 on a processor that the kernels are not written for."""
-_WIDE, _FEWEST_OUTPUTS = 128, 256
+_WIDE, _FEWEST_OUTPUTS = 64, 256
 
 
 def suits(layer: Any) -> bool:
@@ -38,6 +38,17 @@ def suits(layer: Any) -> bool:
 
 def has_samples_last(x: Tensor) -> bool:
     return x.ndim == 5 and x.shape[1] > 1 and x.stride(1) == 1 and x.movedim(1, -1).is_contiguous()
+
+
+def _samples_last(x: Tensor) -> Tensor:
+    """``x.movedim(1, -1).contiguous()``, which PyTorch would copy a number at a time."""
+    if not x.is_contiguous() or x.shape[1] == 1:
+        return x.movedim(1, -1).contiguous()
+    samples, turned = x.shape[1], x.new_empty(len(x), *x.shape[2:], x.shape[1])
+    kernel = elementwise.transposing_kernel(LANES, math.prod(x.shape[2:]), True)
+    for own in zip(x.unbind(), turned.unbind(), strict=True):
+        kernel(samples, math.ceil(samples / LANES), *own)
+    return turned
 
 
 def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:
@@ -98,6 +109,8 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """a @ b + bias, for each client."""
     if _multiplies(a, b) and (bias is None or (_plain(bias) and bias.shape == b.shape[::2])):
         return products.Product.apply(a, b, bias, LANES)  # type: ignore[no-untyped-call,no-any-return]
+    # A library rounds by the layout, which follows the stack's size.
+    a = a if a.stride(2) == 1 and a.stride(1) == a.shape[2] else a.contiguous()
     return torch.bmm(a, b) if bias is None else torch.baddbmm(bias.unsqueeze(1), a, b)
 
 
@@ -105,7 +118,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, factor: float) -> None:
     if _multiplies(a, b) and total.is_contiguous():
         products.multiply(LANES, a, b, total, total, factor)
     else:
-        total.baddbmm_(a, b, alpha=factor)
+        total.baddbmm_(a, b.contiguous(), alpha=factor)
 
 
 def _multiplies(a: Tensor, b: Tensor) -> bool:
@@ -172,7 +185,7 @@ class _Convolution(torch.autograd.Function):
         winner = x.new_empty(
             room * bool(s.ending), s.outputs, *s.result, s.lanes, dtype=torch.uint8
         )
-        arrays = x.movedim(1, -1).contiguous(), weight, bias.contiguous(), y, planes, winner
+        arrays = _samples_last(x), weight, bias.contiguous(), y, planes, winner
         convolution.forward_kernel(s)(*counts, keep, *arrays)
         ctx.shape, ctx.counts = s, counts
         ctx.save_for_backward(planes, winner, weight)
@@ -187,7 +200,7 @@ class _Convolution(torch.autograd.Function):
         rows = dy.new_empty(s.inputs, s.padded[1] | 1, s.lanes)
         dx = dy.new_empty(clients * to_input, s.inputs, *s.size, samples)
         dweight, dbias = torch.zeros_like(weight), dy.new_zeros(clients, s.outputs)
-        arrays = dy.movedim(1, -1).contiguous(), unpooled, rows, dx, dweight, dbias
+        arrays = _samples_last(dy), unpooled, rows, dx, dweight, dbias
         convolution.backward_kernel(s, to_input)(*ctx.counts, *ctx.saved_tensors, *arrays)
         return dx.movedim(-1, 1) if to_input else None, dweight.movedim(-1, 2), dbias, None
 
@@ -215,7 +228,7 @@ class _Normalisation(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *by_channel = ctx.saved_tensors
         dx, (level, slope) = x.new_empty(x.shape), x.new_empty(2, *x.shape[:2]).unbind()
-        arrays = x, dy.movedim(1, -1).contiguous(), dx, *by_channel, level, slope
+        arrays = x, _samples_last(dy), dx, *by_channel, level, slope
         normalisation.backward_kernel(LANES, ctx.relu)(*ctx.extent, *arrays)
         count = ctx.extent[1]
         dweight = slope * by_channel[3].sqrt() * count

@@ -19,8 +19,8 @@ from fedloom.training.kernels.vectors import Code, Kernel, Value
 
 Matrix = tuple[tuple[float, ...], ...]
 _STEP, _SIDE = 4, 6
-_CACHED_TILES = 400
-"""About this many are transformed at a time, so that they stay in the cache."""
+_CACHED_TILES, _CACHED_KERNELS = 200, 64
+"""About this many tiles, and output channels, are transformed at a time, to stay in the cache."""
 _POINTS = 0, 1, -1, 2, -2
 """With infinity, where the polynomials are evaluated."""
 _INPUTS: Matrix = (
@@ -49,19 +49,19 @@ class _Map:
     tiles: tuple[int, ...]
     padding: int = 0
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def room(self, images: Tensor) -> Tensor:
         """The planes come first, as matrix products need them."""
-        tiles = images.new_empty(
-            len(images) * self.tiles[0] * self.tiles[1], _SIDE**2, self.channels
-        )
-        _kernel(self, False)(len(images), images.contiguous(), tiles)
-        return tiles.transpose(0, 1)
+        count = len(images) * self.tiles[0] * self.tiles[1]
+        return images.new_empty(count, _SIDE**2, self.channels).transpose(0, 1)
 
-    def adjoint(self, left: Tensor, right: Tensor, images: Tensor) -> None:
-        """Of the planes' products. Where tiles overlap, it adds to ``images``."""
-        tiles = left.new_empty(left.shape[1], _SIDE**2, self.channels)
-        multiply(self.lanes, left, right, tiles.transpose(0, 1))
-        _kernel(self, True)(len(images), images, tiles)
+    def __call__(self, images: Tensor) -> Tensor:
+        planes = self.room(images)
+        _kernel(self, False)(len(images), images.contiguous(), planes.transpose(0, 1))
+        return planes
+
+    def adjoint(self, planes: Tensor, images: Tensor) -> None:
+        """It writes outputs, and adds to inputs and kernels."""
+        _kernel(self, True)(len(images), images, planes.transpose(0, 1))
 
 
 def _times(code: Code, matrix: Matrix, rows: list[list[Value]]) -> list[list[Value]]:
@@ -113,7 +113,7 @@ def _kernel(m: _Map, adjoint: bool) -> Kernel:
                     continue
                 with emit.if_then(emit.and_(down[i][1], across[j][1])):
                     at = n, down[i][0], across[j][0], c
-                    images[at] = emit.fadd(images[at], rows[i][j]) if window > _STEP else rows[i][j]
+                    images[at] = emit.fadd(images[at], rows[i][j]) if window != _STEP else rows[i][j]
     return code.compile()
 
 
@@ -129,27 +129,40 @@ class Convolution(torch.autograd.Function):
             _Map(lanes, _KERNELS, (3, 3), x.shape[3], (1, 1)),
             _Map(lanes, _OUTPUTS, size, len(weight), tiles),
         )
-        kernels, y = of_weight(weight), x.new_empty(len(x), *size, len(weight))
-        ctx.save_for_backward(x, kernels)
-        ctx.images = -(-_CACHED_TILES // (tiles[0] * tiles[1]))
-        for own_x, own_y in zip(x.split(ctx.images), y.split(ctx.images), strict=True):
-            of_y.adjoint(of_x(own_x), kernels.mT, own_y)
+        ctx.save_for_backward(x, weight)
+        ctx.images = _slices(len(x), -(-_CACHED_TILES // (tiles[0] * tiles[1])))
+        ctx.groups = _slices(len(weight), _CACHED_KERNELS)
+        y = x.new_empty(len(x), *size, len(weight))
+        for some in ctx.images:
+            inputs, outputs = of_x(x[some]), of_y.room(y[some])
+            for group in ctx.groups:
+                multiply(lanes, inputs, of_weight(weight[group]).mT, outputs[..., group])
+            of_y.adjoint(outputs, y[some])
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, kernels), (of_x, of_weight, of_y) = ctx.saved_tensors, ctx.maps
+        (x, weight), (of_x, of_weight, of_y) = ctx.saved_tensors, ctx.maps
         to_x, to_weight, *_ = ctx.needs_input_grad
-        dx, sums = x.new_zeros(x.shape) if to_x else None, torch.empty_like(kernels)
-        for start in range(0, len(x), ctx.images):
-            some = slice(start, start + ctx.images)
+        dx, dweight, lanes = x.new_zeros(x.shape), x.new_zeros(weight.shape), of_x.lanes
+        for some in ctx.images:
             outputs = of_y(dy[some])
-            if dx is not None:
-                of_x.adjoint(outputs, kernels, dx[some])
+            if to_x:
+                sums = of_x.room(x[some])
+                for group in ctx.groups:
+                    so_far = sums if group.start else None
+                    multiply(lanes, outputs[..., group], of_weight(weight[group]), sums, so_far)
+                of_x.adjoint(sums, dx[some])
             if to_weight:
-                multiply(of_x.lanes, outputs.mT, of_x(x[some]), sums, sums if start else None)
-        dweight = x.new_empty(dy.shape[3], 3, 3, x.shape[3]) if to_weight else None
-        if dweight is not None:
-            _kernel(of_weight, True)(len(dweight), dweight, sums.transpose(0, 1))
-        return dx, dweight, None, None
+                inputs = of_x(x[some])
+                for group in ctx.groups:
+                    sums = of_weight.room(weight[group])
+                    multiply(lanes, outputs[..., group].mT, inputs, sums)
+                    of_weight.adjoint(sums, dweight[group])
+        return dx if to_x else None, dweight if to_weight else None, None, None
+
+
+def _slices(length: int, most: int) -> list[slice]:
+    size = -(-length // -(-length // most))
+    return [slice(start, start + size) for start in range(0, length, size)]
