@@ -53,6 +53,8 @@ def forget(request: Request, out: Path, observer: Observer, host: Host) -> Run:
         raise InputError(f"--mode: choose exact, replace or retrain, not '{request.mode}'")
     if out.resolve().is_relative_to(source.path.resolve()):
         raise InputError("--out: choose a folder outside the source run, which is never changed")
+    # Where the data is out of reach no mode can work, so none should be advised.
+    with_present_files(source.path, request.given, request.data)
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)

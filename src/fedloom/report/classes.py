@@ -46,7 +46,7 @@ def class_results(run: Record) -> list[Block]:
     else:
         axes.stairs(np.nan_to_num(accuracy[order]), fill=True, color=COLOURS[0])
         axes.set_xlim(0, len(classes))
-    axes.axhline(100 * summary["accuracy"], color=GREY, lw=1, ls="--")
+    axes.axhline(100 * summary["accuracy"], color=GREY, lw=1, ls="--", zorder=1.5)
     name_ticks(axes.xaxis, classes, _NAMED, room=90 if len(classes) > 4 else 48)
     axes.set(xlabel="Class" if named else "Classes, from worst to best", ylabel=ACCURACY.label)
     axes.set_ylim(0, 100)

@@ -51,8 +51,10 @@ class Record(Run):
 
     @property
     def setting(self) -> str:
+        on_sites = "relayed_bytes" in self.summary
+        data = "the sites' data" if on_sites else self.named("data", "source")
         return (
-            f"{self.named('model')} on {self.named('data', 'source')}, "
+            f"{self.named('model')} on {data}, "
             f"{self.summary['clients']:,} clients ({self.settings['partition']['kind']} split)"
         )
 
@@ -95,11 +97,11 @@ class Comparison:
 def read_summary(folder: Path) -> dict[str, Any]:
     """The summary of a finished run, a comparison or a grid."""
     path, is_run = folder / "summary.json", (folder / "run.json").is_file()
+    summary = json.loads(path.read_bytes()) if path.is_file() else None
+    if (folder / "recipes").is_dir() or (isinstance(summary, dict) and "site" in summary):
+        raise InputError(f"{folder} is a site's share of a run. The coordinator has the report.")
     if is_run and not path.is_file():
         raise InputError(f"The run in {folder} has not finished. Run it again to resume it.")
-    summary = json.loads(path.read_bytes()) if path.is_file() else None
-    if isinstance(summary, dict) and "site" in summary:
-        raise InputError(f"{folder} is a site's share of a run. The coordinator has the report.")
     if not isinstance(summary, dict) or not (is_run or summary.keys() & _MARKS):
         raise InputError(
             f"{folder} holds no finished run or comparison. "

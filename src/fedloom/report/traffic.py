@@ -43,8 +43,8 @@ def run_traffic(run: Record) -> list[Block]:
     if relayed := run.summary.get("relayed_bytes"):
         caption += (
             f" The relay really carried {size(relayed['down'])} to the sites and "
-            f"{size(relayed['up'])} from them, of which {size(run.summary['evaluation_bytes'])} "
-            "was evaluation."
+            f"{size(relayed['up'])} from them. Evaluation took "
+            f"{size(run.summary['evaluation_bytes'])} of the two together."
         )
     elif extra := run.summary["evaluation_bytes"]:
         caption += f" Evaluation at the clients would send a further {size(extra)}."
