@@ -69,6 +69,14 @@ def test_convolutions_of_any_shape(widths, kernel, sides, pad, stride, ending, d
     check(Bench((widths[0], *sides), build), {"batch_size": batch, "lr": 0.005}, lanes)
 
 
+def test_tiled_convolutions():
+    def build():
+        wide = nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 18, 3, padding=1), nn.ReLU()
+        return nn.Sequential(*wide, nn.MaxPool2d(2), nn.Flatten(), nn.LazyLinear(3))
+
+    check(Bench((1, 12, 15), build), {"batch_size": 10, "lr": 0.005})
+
+
 def small_cnn():
     front = nn.Conv2d(2, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
     return Bench((2, 8, 8), lambda: nn.Sequential(*front, *dense([36, 7])))

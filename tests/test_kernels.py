@@ -11,6 +11,7 @@ from torch import nn
 from fedloom.data.tasks import SingleLabel
 from fedloom.models.ensemble import Ensemble
 from fedloom.training.kernels import operators, products, winograd
+from fedloom.training.kernels.convolution import Shape
 
 pytestmark = pytest.mark.skipif(not operators.LANES, reason="needs AVX2 or AVX-512")
 
@@ -135,3 +136,36 @@ def test_a_product_equals_pytorchs(sizes, flips, biased, lanes):
     assert all(map(torch.equal, found, wanted))
     total = dy.detach().clone()
     assert torch.equal(products.multiply(lanes, a, b, total, total, -2), dy - 2 * a @ b)
+
+
+@settings(max_examples=8)
+@given(
+    st.tuples(st.integers(16, 35), st.integers(16, 35)),
+    st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    st.tuples(st.integers(12, 17), st.integers(12, 45)),
+    st.sampled_from(["", "relu", "pool"]),
+    st.sampled_from([8, 16]),
+    st.sampled_from([5, 16, 19]),
+    st.booleans(),
+)
+def test_a_tiled_convolution_equals_the_plain_one(widths, pad, sides, ending, lanes, batch, to_x):
+    (inputs, outputs), generator = widths, torch.Generator().manual_seed(0)
+    shapes = (2, batch, inputs, *sides), (2, outputs, inputs, 3, 3), (2, outputs)
+    x, weight, bias = (torch.randn(s, generator=generator).requires_grad_() for s in shapes)
+    shape = Shape(lanes, inputs, outputs, sides, (3, 3), pad, (1, 1), ending)
+    assert shape.is_tiled
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operators, "LANES", lanes)
+        ours = operators._Convolution.apply(x.requires_grad_(to_x), weight, bias, shape)
+    theirs = torch.stack([F.conv2d(x[c], weight[c], bias[c], 1, pad) for c in range(2)])
+    dy = torch.randn(ours.shape, generator=generator)
+    if ending:
+        # Rounding may settle a near tie either way, so those pass no gradient.
+        windows = theirs.unfold(3, *[shape.window] * 2).unfold(4, *[shape.window] * 2).flatten(-2)
+        theirs, second = F.pad(windows, (0, 1)).topk(2).values.unbind(-1)
+        dy *= theirs - second > 0.01
+    leaves = (x, weight, bias)[not to_x :]
+    for a, b in zip(
+        *((y, *torch.autograd.grad(y, leaves, dy)) for y in (ours, theirs)), strict=True
+    ):
+        torch.testing.assert_close(a, b, rtol=0, atol=5e-5 * b.abs().max().item())

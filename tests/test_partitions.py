@@ -47,6 +47,29 @@ def test_a_tiny_alpha_with_many_clients_ends_with_each_at_its_minimum():
     assert counts.sum() == 60_000
 
 
+def test_overlapping_clients_draw_the_same_rows_whenever_and_in_any_population():
+    few, counts = split(kind="overlap", clients=600, samples_per_client=50)
+    many, _ = split(kind="overlap", clients=700, samples_per_client=50)
+    backwards = {name: many.train[name] for name in reversed(few.names)}
+    for name, rows in few.train.items():
+        assert len(set(rows)) == 50 and np.array_equal(rows, backwards[name])
+    assert len({tuple(rows) for rows in backwards.values()}) == 600
+    assert np.abs(counts.sum(0) - 3000).max() < 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"samples_per_client": 1001}, "more than the 1000 samples"),
+        ({"local_test": 0.2}, "each other's held-out samples"),
+        ({"clients": 1_000_001}, "limit is 1,000,000"),
+    ],
+)
+def test_an_impossible_overlap_is_refused(settings, words):
+    with pytest.raises(InputError, match=words):
+        split(kind="overlap", **settings)
+
+
 def test_alpha_sets_the_skew():
     # A share of a class is Beta(alpha, 19 alpha), whose variance is known.
     for alpha in (0.3, 10):

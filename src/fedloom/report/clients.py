@@ -90,7 +90,9 @@ def split(run: Record, whose: str = "") -> list[Block]:
     details, sizes = run.details, run.details["sizes"]
     if "class_counts" not in details:
         rows = [[name, f"{size:,}"] for name, size in zip(details["clients"], sizes, strict=True)]
-        return [Table(["Site", "Training samples"], rows, "Sites do not report their class counts.")]
+        return [
+            Table(["Site", "Training samples"], rows, "Sites do not report their class counts.")
+        ]
     figure = split_figure(
         details["class_counts"], sizes, details["clients"], run.summary["classes"]
     )

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedloom.training.kernels import convolution, dense, elementwise
+from fedloom.training.kernels import dense, elementwise
 from fedloom.training.kernels.convolution import Shape
-from fedloom.training.kernels.operators import LANES
+from fedloom.training.kernels.operators import LANES, kernels_for
 from fedloom.training.kernels.schedule import Argument, Call, Moving
 from fedloom.weights import Weights
 
@@ -111,23 +111,23 @@ class Convolution(Link):
         super().__init__(before, batch * s.outputs * math.prod(s.result))
         self._named(names, s.outputs)
         blocks, self._shape = -(-batch // LANES), s
+        self._kernels = kernels_for(s)
         self._room = (
             torch.zeros(blocks, *s.input_planes, LANES),
             torch.zeros(blocks, s.outputs, *s.result, LANES, dtype=torch.uint8),
-            torch.zeros(blocks if s.is_small else 1, *s.output_planes, LANES),
-            torch.zeros(s.inputs, s.padded[1] | 1, LANES),
+            *map(torch.zeros, self._kernels.scratch(s, blocks, True)),
         )
         places = [tensor.data_ptr() for tensor in self._room]
         self._kept, self._scratch = places[:2], places[2:]
 
     def forward(self, on: Setting, x: Argument) -> list[Call]:
-        arrays = x, *self._places(on.weights, self._no_bias), self._y, *self._kept
-        return [(convolution.forward_kernel(self._shape), 1, on.samples, on.blocks, 1, *arrays)]
+        arrays = x, *self._places(on.weights, self._no_bias), self._y, *self._kept, *self._scratch
+        return [(self._kernels.forward_kernel(self._shape), 1, on.samples, on.blocks, 1, *arrays)]
 
     def backward(self, on: Setting, x: Argument, to_input: bool) -> list[Call]:
         weight, sums = on.weights[self.names[0]], self._places(on.gradients, self._waste)
-        arrays = *self._kept, weight.data_ptr(), self._dy, *self._scratch, self._dx, *sums
-        kernel = convolution.backward_kernel(self._shape, to_input)
+        arrays = *self._kept, weight.data_ptr(), self._dy, self._dx, *sums, *self._scratch
+        kernel = self._kernels.backward_kernel(self._shape, to_input)
         return [(kernel, 1, on.samples, on.blocks, *arrays)]
 
 

@@ -12,12 +12,13 @@ from functools import cache
 from itertools import product
 from typing import Any, Literal
 
-from fedloom.training.kernels.vectors import Array, Code, Kernel, Value
+from fedloom.training.kernels.vectors import Array, Code, Kernel, Lanes, Rows, Value
+from fedloom.training.kernels.winograd import SIDE, STEP
 
 Ending = Literal["", "relu", "pool"]
 """What follows the convolution. Pooling comes with ReLU."""
-_CORNERS = tuple(product(range(2), range(2)))
-_DEAD = len(_CORNERS)
+CORNERS = tuple(product(range(2), range(2)))
+_DEAD = len(CORNERS)
 """Stored in place of the winning corner where ReLU passes no gradient."""
 
 
@@ -51,9 +52,26 @@ class Shape:
         return tuple(side * self.window for side in self.result)
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether Winograd's method saves more products than its transforms cost."""
+        plain = (self.kernel, self.stride) == ((3, 3), (1, 1))
+        sized = all(10 <= side <= 64 for side in self.convolved)
+        return plain and sized and min(self.inputs, self.outputs) >= 16
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        return tuple(-(-side // STEP) for side in self.convolved)
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """How far the kernels read in the padded planes. The last tiles may overhang."""
+        ends = [(count - 1) * STEP + SIDE if self.is_tiled else 0 for count in self.tiles]
+        return tuple(map(max, self.padded, ends))
+
+    @property
     def input_planes(self) -> tuple[int, ...]:
         """With odd sides, so that the planes do not compete for the same sets of the cache."""
-        return self.inputs, *(side | 1 for side in self.padded)
+        return self.inputs, *(side | 1 for side in self.reach)
 
     @property
     def output_planes(self) -> tuple[int, ...]:
@@ -80,6 +98,12 @@ def _tile(s: Shape, channels: int, columns: int, registers: Callable[[int, int],
     return max(fitting, key=lambda t: (t[0] * t[1] / (t[0] + t[1]), t[1]), default=(1, 1))
 
 
+def scratch(s: Shape, blocks: int, backward: bool) -> list[tuple[int, ...]]:
+    """The shapes of a kernel's last arguments, which it works in. Forward's come first."""
+    unpooled = blocks if s.is_small else 1, *s.output_planes, s.lanes
+    return [unpooled, (s.inputs, s.padded[1] | 1, s.lanes)] * backward
+
+
 @cache
 def forward_kernel(s: Shape) -> Kernel:
     """With ``keep`` at 0, every block uses the first one's room in ``planes`` and ``winner``."""
@@ -89,7 +113,7 @@ def forward_kernel(s: Shape) -> Kernel:
     weight, bias = code.floats(0, s.outputs, *s.kernel, s.inputs), code.floats(0, s.outputs)
     y = code.samples(samples, 0, s.outputs, *s.result)
     planes, winner = code.vectors(0, *s.input_planes), code.byte_vectors(0, s.outputs, *s.result)
-    corners = _CORNERS[: s.window**2]
+    corners = CORNERS[: s.window**2]
     count, span = _tile(s, s.outputs, s.result[1], lambda t, w: (t + 1) * w * len(corners) + 1)
     places = [(down, s.window * w + right) for w in range(span) for down, right in corners]
     with code.loop(clients) as k, code.loop(blocks) as block:
@@ -97,10 +121,7 @@ def forward_kernel(s: Shape) -> Kernel:
             emit.mul(emit.add(emit.mul(k, blocks), block), keep),
             code.lanes_of(block, samples),
         )
-        with code.loop(s.inputs) as c:
-            _pad(code, s, planes, n, c)
-            with code.loop(s.size[0]) as h, code.loop(s.size[1]) as w:
-                planes[n, c, (h, s.padding[0]), (w, s.padding[1])] = x.load((k, c, h, w), lanes)
+        fill_planes(code, s, planes.at(n), x, k, lanes)
         with (
             code.loop(s.result[0]) as h,
             code.loop(s.result[1], span) as w,
@@ -124,29 +145,32 @@ def forward_kernel(s: Shape) -> Kernel:
                 at = (o, t), h, (w, column)
                 rivals = [emit.load(r) for r in sums[t][column * len(corners) :][: len(corners)]]
                 if s.ending:
-                    rivals[0], winner[n, *at] = _best(code, rivals)
+                    rivals[0], winner[n, *at] = best(code, rivals)
                 y.store((k, *at), lanes, rivals[0])
     return code.compile()
 
 
-def _pad(code: Code, s: Shape, planes: Array, n: Value, c: Value) -> None:
-    for axis, (pad, side) in enumerate(zip(s.padding, s.size, strict=True)):
-        if pad:
-            with code.loop(pad) as near, code.loop(s.padded[1 - axis]) as along:
-                for edge in near, (near, pad + side):
-                    planes[(n, c, along, edge) if axis else (n, c, edge, along)] = code.zero
+def fill_planes(code: Code, s: Shape, planes: Array, x: Rows, client: Value, lanes: Lanes) -> None:
+    with code.loop(s.inputs) as c:
+        for axis, (pad, side) in enumerate(zip(s.padding, s.size, strict=True)):
+            if edges := [*range(pad), *range(pad + side, s.reach[axis])]:
+                with code.loop(s.reach[1 - axis]) as along:
+                    for edge in edges:
+                        planes[(c, along, edge) if axis else (c, edge, along)] = code.zero
+        with code.loop(s.size[0]) as h, code.loop(s.size[1]) as w:
+            planes[c, (h, s.padding[0]), (w, s.padding[1])] = x.load((client, c, h, w), lanes)
 
 
-def _best(code: Code, rivals: list[Value]) -> tuple[Value, Value]:
+def best(code: Code, rivals: list[Value]) -> tuple[Value, Value]:
     """As in PyTorch, the first of equals wins, and NaN is passed on."""
-    emit, best, corner = code.emit, rivals[0], code.bytes_of(0)
+    emit, top, corner = code.emit, rivals[0], code.bytes_of(0)
     for number, value in enumerate(rivals[1:], 1):
         nan = emit.fcmp_unordered("uno", value, value)
-        wins = emit.or_(emit.fcmp_ordered(">", value, best), nan)
-        best = emit.select(wins, value, best)
+        wins = emit.or_(emit.fcmp_ordered(">", value, top), nan)
+        top = emit.select(wins, value, top)
         corner = emit.select(wins, code.bytes_of(number), corner)
-    dead = emit.fcmp_ordered("<=", best, code.zero)
-    return emit.select(dead, code.zero, best), emit.select(dead, code.bytes_of(_DEAD), corner)
+    dead = emit.fcmp_ordered("<=", top, code.zero)
+    return emit.select(dead, code.zero, top), emit.select(dead, code.bytes_of(_DEAD), corner)
 
 
 @cache
@@ -157,9 +181,9 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     planes, winner = code.vectors(0, *s.input_planes), code.byte_vectors(0, s.outputs, *s.result)
     weight = code.floats(0, s.outputs, *s.kernel, s.inputs)
     dy = code.samples(samples, 0, s.outputs, *s.result)
-    unpooled, rows = code.vectors(0, *s.output_planes), code.vectors(s.inputs, s.padded[1] | 1)
     dx = code.samples(samples, 0, s.inputs, *s.size)
     dweight, dbias = code.floats(0, s.outputs, *s.kernel, s.inputs), code.floats(0, s.outputs)
+    unpooled, rows = code.vectors(0, *s.output_planes), code.vectors(s.inputs, s.padded[1] | 1)
     with code.loop(clients) as k:
         first = emit.mul(k, blocks)
         with code.loop(blocks) as block:
@@ -169,8 +193,8 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
                 total = code.register(code.zero)
                 with code.loop(s.result[0]) as h, code.loop(s.result[1]) as w:
                     gradient = dy.load((k, o, h, w), lanes)
-                    shares = _routed(code, s, gradient, winner[n, o, h, w] if s.ending else None)
-                    for (down, right), share in zip(_CORNERS, shares, strict=False):
+                    shares = routed(code, s, gradient, winner[n, o, h, w] if s.ending else None)
+                    for (down, right), share in zip(CORNERS, shares, strict=False):
                         unpooled[room, o, (*[h] * s.window, down), (*[w] * s.window, right)] = share
                     emit.store(emit.fadd(emit.load(total), code.sum(shares)), total)
                 dbias[k, o] = emit.fadd(dbias[k, o], code.lane_sum(emit.load(total)))
@@ -186,7 +210,7 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     return code.compile()
 
 
-def _routed(code: Code, s: Shape, gradient: Value, corner: Value) -> list[Value]:
+def routed(code: Code, s: Shape, gradient: Value, corner: Value) -> list[Value]:
     if not s.ending:
         return [gradient]
     won = (code.emit.icmp_unsigned("==", corner, code.bytes_of(n)) for n in range(s.window**2))

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fedloom.training.kernels import convolution, elementwise, normalisation, optimisers, products, winograd
+from fedloom.training.kernels import (
+    convolution,
+    elementwise,
+    normalisation,
+    optimisers,
+    products,
+    tiled,
+    winograd,
+)
 from fedloom.training.kernels.convolution import Ending, Shape
 from fedloom.training.kernels.optimisers import Rule
 
@@ -70,6 +78,10 @@ def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -
 def shape_of(layer: Any, ending: Ending, size: tuple[int, ...]) -> Shape:
     options = layer.kernel_size, layer.padding, layer.stride
     return Shape(LANES, layer.in_channels, layer.out_channels, tuple(size), *options, ending)
+
+
+def kernels_for(s: Shape) -> Any:
+    return tiled if s.is_tiled else convolution
 
 
 def pays(s: Shape, samples: int, samples_last: bool) -> bool:
@@ -186,7 +198,8 @@ class _Convolution(torch.autograd.Function):
             room * bool(s.ending), s.outputs, *s.result, s.lanes, dtype=torch.uint8
         )
         arrays = _samples_last(x), weight, bias.contiguous(), y, planes, winner
-        convolution.forward_kernel(s)(*counts, keep, *arrays)
+        scratch = map(x.new_empty, kernels_for(s).scratch(s, counts[2], False))
+        kernels_for(s).forward_kernel(s)(*counts, keep, *arrays, *scratch)
         ctx.shape, ctx.counts = s, counts
         ctx.save_for_backward(planes, winner, weight)
         return y.movedim(-1, 1).detach()
@@ -196,12 +209,11 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         s, (clients, samples, blocks), weight = ctx.shape, ctx.counts, ctx.saved_tensors[2]
         to_input = ctx.needs_input_grad[0]
-        unpooled = dy.new_empty(blocks if s.is_small else 1, *s.output_planes, s.lanes)
-        rows = dy.new_empty(s.inputs, s.padded[1] | 1, s.lanes)
+        scratch = map(dy.new_empty, kernels_for(s).scratch(s, blocks, True))
         dx = dy.new_empty(clients * to_input, s.inputs, *s.size, samples)
         dweight, dbias = torch.zeros_like(weight), dy.new_zeros(clients, s.outputs)
-        arrays = _samples_last(dy), unpooled, rows, dx, dweight, dbias
-        convolution.backward_kernel(s, to_input)(*ctx.counts, *ctx.saved_tensors, *arrays)
+        arrays = _samples_last(dy), dx, dweight, dbias, *scratch
+        kernels_for(s).backward_kernel(s, to_input)(*ctx.counts, *ctx.saved_tensors, *arrays)
         return dx.movedim(-1, 1) if to_input else None, dweight.movedim(-1, 2), dbias, None
 
 

@@ -18,12 +18,12 @@ from fedloom.training.kernels.products import multiply
 from fedloom.training.kernels.vectors import Code, Kernel, Value
 
 Matrix = tuple[tuple[float, ...], ...]
-_STEP, _SIDE = 4, 6
+STEP, SIDE = 4, 6
 _CACHED_TILES, _CACHED_KERNELS = 200, 64
 """About this many tiles, and output channels, are transformed at a time, to stay in the cache."""
 _POINTS = 0, 1, -1, 2, -2
 """With infinity, where the polynomials are evaluated."""
-_INPUTS: Matrix = (
+INPUTS: Matrix = (
     (4, 0, -5, 0, 1, 0),
     (0, -4, -4, 1, 1, 0),
     (0, 4, -4, -1, 1, 0),
@@ -31,11 +31,11 @@ _INPUTS: Matrix = (
     (0, 2, -1, -2, 1, 0),
     (0, 4, 0, -5, 0, 1),
 )
-_KERNELS: Matrix = (
+KERNELS: Matrix = (
     *(tuple(p**n / d for n in range(3)) for p, d in zip(_POINTS, (4, -6, -6, 24, 24), strict=True)),
     (0, 0, 1),
 )
-_OUTPUTS: Matrix = (*(tuple(p**n for n in range(_STEP)) for p in _POINTS), (0, 0, 0, 1))
+OUTPUTS: Matrix = (*(tuple(p**n for n in range(STEP)) for p in _POINTS), (0, 0, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Map:
     def room(self, images: Tensor) -> Tensor:
         """The planes come first, as matrix products need them."""
         count = len(images) * self.tiles[0] * self.tiles[1]
-        return images.new_empty(count, _SIDE**2, self.channels).transpose(0, 1)
+        return images.new_empty(count, SIDE**2, self.channels).transpose(0, 1)
 
     def __call__(self, images: Tensor) -> Tensor:
         planes = self.room(images)
@@ -64,6 +64,14 @@ class _Map:
         _kernel(self, True)(len(images), images, planes.transpose(0, 1))
 
 
+def transformed(
+    code: Code, matrix: Matrix, tile: list[list[Value]], adjoint: bool = False
+) -> list[list[Value]]:
+    """matrix @ tile @ matrix^T."""
+    matrix = tuple(zip(*matrix, strict=True)) if adjoint else matrix
+    return _times(code, matrix, _times(code, matrix, tile))
+
+
 def _times(code: Code, matrix: Matrix, rows: list[list[Value]]) -> list[list[Value]]:
     """(matrix @ rows), transposed."""
 
@@ -72,7 +80,10 @@ def _times(code: Code, matrix: Matrix, rows: list[list[Value]]) -> list[list[Val
         (factor, total), *rest = (term for term in terms if term[0])
         total = total if factor == 1 else code.emit.fmul(total, code.constant(factor))
         for factor, value in rest:
-            total = code.fused(value, code.constant(factor), total)
+            if abs(factor) == 1:
+                total = (code.emit.fadd if factor > 0 else code.emit.fsub)(total, value)
+            else:
+                total = code.fused(value, code.constant(factor), total)
         return total
 
     return [[dot(factors, column) for factors in matrix] for column in zip(*rows, strict=True)]
@@ -87,33 +98,33 @@ def _kernel(m: _Map, adjoint: bool) -> Kernel:
     )
     images, tiles = (
         code.vectors(0, *m.size, vectors),
-        code.vectors(0, *m.tiles, _SIDE, _SIDE, vectors),
+        code.vectors(0, *m.tiles, SIDE, SIDE, vectors),
     )
-    matrix, emit = tuple(zip(*m.matrix, strict=True)) if adjoint else m.matrix, code.emit
+    emit = code.emit
     with code.loop(code.numbers[0]) as n, code.loop(m.tiles[0]) as h, code.loop(m.tiles[1]) as w:
         down, across = (
             [
-                code.within(code.plus(code.times(tile, _STEP), i - m.padding), side)
+                code.within(code.plus(code.times(tile, STEP), i - m.padding), side)
                 for i in range(window)
             ]
             for tile, side in zip((h, w), m.size, strict=True)
         )
         with code.loop(vectors) as c:
             if adjoint:
-                rows = [[tiles[n, h, w, i, j, c] for j in range(_SIDE)] for i in range(_SIDE)]
+                rows = [[tiles[n, h, w, i, j, c] for j in range(SIDE)] for i in range(SIDE)]
             else:
                 rows = [
                     [emit.select(emit.and_(a, b), images[n, i, j, c], code.zero) for j, b in across]
                     for i, a in down
                 ]
-            rows = _times(code, matrix, _times(code, matrix, rows))
+            rows = transformed(code, m.matrix, rows, adjoint)
             for i, j in product(range(len(rows)), repeat=2):
                 if not adjoint:
                     tiles[n, h, w, i, j, c] = rows[i][j]
                     continue
                 with emit.if_then(emit.and_(down[i][1], across[j][1])):
                     at = n, down[i][0], across[j][0], c
-                    images[at] = emit.fadd(images[at], rows[i][j]) if window != _STEP else rows[i][j]
+                    images[at] = emit.fadd(images[at], rows[i][j]) if window != STEP else rows[i][j]
     return code.compile()
 
 
@@ -123,11 +134,11 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, padding: int, lanes: int) -> Tensor:
         size = tuple(side + 2 * padding - 2 for side in x.shape[1:3])
-        tiles = tuple(-(-side // _STEP) for side in size)
+        tiles = tuple(-(-side // STEP) for side in size)
         ctx.maps = of_x, of_weight, of_y = (
-            _Map(lanes, _INPUTS, tuple(x.shape[1:3]), x.shape[3], tiles, padding),
-            _Map(lanes, _KERNELS, (3, 3), x.shape[3], (1, 1)),
-            _Map(lanes, _OUTPUTS, size, len(weight), tiles),
+            _Map(lanes, INPUTS, tuple(x.shape[1:3]), x.shape[3], tiles, padding),
+            _Map(lanes, KERNELS, (3, 3), x.shape[3], (1, 1)),
+            _Map(lanes, OUTPUTS, size, len(weight), tiles),
         )
         ctx.save_for_backward(x, weight)
         ctx.images = _slices(len(x), -(-_CACHED_TILES // (tiles[0] * tiles[1])))
