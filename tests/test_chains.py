@@ -1,7 +1,9 @@
 """Networks that are one chain of layers with kernels train as the reference trains them."""
 
+from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from bench import OPTIMIZERS, Bench
@@ -9,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fedloom.data.schema import Schema
 from fedloom.data.tasks import MultiLabel
-from fedloom.training import chain, chaining, links
+from fedloom.training import chain, chaining, feeding, links
 from fedloom.training.kernels.operators import LANES
 
 pytestmark = pytest.mark.skipif(not LANES, reason="needs AVX2 or AVX-512")
@@ -19,10 +22,10 @@ pytestmark = pytest.mark.skipif(not LANES, reason="needs AVX2 or AVX-512")
 def check(bench, train=None, lanes=LANES, chained=True, **options):
     """Short blocks make each epoch take several."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in chain, chaining, links:
+        for module in chain, chaining, feeding, links:
             patch.setattr(module, "LANES", lanes)
         patch.setattr("fedloom.training.kernels.operators.LANES", lanes)
-        patch.setattr(chain, "_READ_AHEAD", 900)
+        patch.setattr(chain, "_READ_AHEAD", 60)
         trained = bench.check(train, **options)
     assert any(bench.trainer._stacked._chains.values()) == chained
     return trained
@@ -67,6 +70,26 @@ def test_convolutions_of_any_shape(widths, kernel, sides, pad, stride, ending, d
         return nn.Sequential(*first, *second, nn.Flatten(), nn.LazyLinear(3))
 
     check(Bench((widths[0], *sides), build), {"batch_size": batch, "lr": 0.005}, lanes)
+
+
+@pytest.mark.parametrize(
+    ("stored", "augment"),
+    [
+        (lambda x: x.astype(np.uint8), ()),
+        (lambda x: x.astype(np.uint8), ("flip",)),
+        (lambda x: x.astype(np.float32), ()),
+        (lambda x: x.astype(np.int8), ()),
+        (lambda x: x.astype(">f4"), ()),
+        (lambda x: np.asfortranarray(x, np.float32), ()),
+    ],
+)
+def test_samples_are_scaled_alike_however_they_are_stored(stored, augment):
+    bench, rng = small_cnn(), np.random.default_rng(0)
+    schema = Schema(classes=tuple("abc"), mean=(100, 140), std=(70, 90))
+    for n, samples in enumerate(bench.data):
+        altered = samples.altered(stored(rng.integers(0, 256, samples.raw.shape)))
+        bench.data[n] = replace(altered, _schema=schema, _augment=augment)
+    check(bench)
 
 
 def test_tiled_convolutions():

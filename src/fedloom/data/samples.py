@@ -52,6 +52,13 @@ class Samples:
         """The targets: class numbers, or a row of 0 and 1 in a multi-label task."""
         return torch.from_numpy(self._split.labels[self._rows])
 
+    def stored(self) -> tuple[Array, Rows, Schema] | None:
+        """Where the inputs lie, if only their scaling stands between that and ``x``."""
+        inputs, as_they_are = self._split.inputs, not self._augment and not self._schema.columns
+        if as_they_are and isinstance(inputs, np.ndarray) and inputs.flags.c_contiguous:
+            return inputs, self._rows, self._schema
+        return None
+
     def class_counts(self) -> Tensor:
         return torch.from_numpy(task_of(self._schema).counts(self._split.labels[self._rows]))
 

@@ -19,14 +19,14 @@ def sketch(weights: Weights) -> Tensor:
     if len(flat) <= SIZE:
         return flat
     places, signs = _hashes(len(flat))
-    return flat.new_zeros(SIZE).index_add_(0, places, flat * signs)
+    return flat.new_zeros(SIZE).index_add_(0, places, flat.mul_(signs))
 
 
 @lru_cache(maxsize=2)
 def _hashes(length: int) -> tuple[Tensor, Tensor]:
     generator = Key()("sketch").torch()
     places = torch.randint(SIZE, (length,), generator=generator, dtype=torch.int32)
-    return places, torch.randint(2, (length,), generator=generator, dtype=torch.int8) * 2 - 1
+    return places, torch.randint(2, (length,), generator=generator, dtype=torch.int8) * 2.0 - 1
 
 
 def similarities(a: Tensor, b: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ It takes one client at a time, whose weights then stay in the cache. There is no
 is a schedule of kernel calls, on buffers that every client uses in turn.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -16,6 +15,7 @@ from fedloom.data.tasks import SingleLabel, Task
 from fedloom.models.model import Model
 from fedloom.training.bound import Noise
 from fedloom.training.dropout import dropout_mask
+from fedloom.training.feeding import Feeder
 from fedloom.training.kernels import elementwise, optimisers
 from fedloom.training.kernels.operators import LANES
 from fedloom.training.kernels.optimisers import Rule
@@ -27,7 +27,7 @@ from fedloom.training.stack import moments_of
 from fedloom.weights import Weights
 
 _READ_AHEAD = 1 << 16
-"""Values of the inputs, or of the widest layer, that are prepared at a time."""
+"""Values of the inputs, the targets or a dropout's masks that are prepared at a time."""
 _TREES = "weights", "gradients", "first", "second", "anchor", "offset"
 """In the order that the optimiser's kernel takes them."""
 Rules = tuple[tuple[str, Rule], ...]
@@ -38,14 +38,13 @@ class ChainTrainer:
     def __init__(self, model: Model, task: Task, links: list[Link], batch_size: int) -> None:
         self._model, self._task, self._batch_size = model, task, batch_size
         self._links, self._dropouts = links, [link for link in links if isinstance(link, Dropout)]
-        inputs, outputs = batch_size * math.prod(model.shape), batch_size * task.outputs
-        widest = max(inputs, outputs, *(len(link.y) for link in self._dropouts))
+        outputs = batch_size * task.outputs
+        widest = max([outputs, *(len(link.y) for link in self._dropouts)])
         self._ahead = steps = max(1, _READ_AHEAD // widest)
         # The memory of a tree that no request uses is never touched.
         self._trees = {tree: model.initial.map(_room_for) for tree in _TREES}
-        self._x, self._targets, self._logits = (
-            torch.zeros(steps, values) for values in (inputs, outputs, outputs)
-        )
+        self._feeder = Feeder(model.shape, batch_size, steps)
+        self._targets, self._logits = torch.zeros(2, steps, outputs)
         self._factors = torch.zeros(steps, 7)
         """The optimiser's, and then what the gradients of dense layers are multiplied by."""
         self._schedule = lru_cache(maxsize=512)(self._scheduled)
@@ -80,25 +79,25 @@ class ChainTrainer:
         steps = earlier = (fit.optimizer or {}).get("steps", 0)
         for epoch in range(train.epochs):
             samples = fit.data.shuffled(order.key("epoch", epoch))
-            for start, size, count in self._blocks(len(samples)):
+            for start, size, count in self._blocks(samples):
                 scale = 1 / (size * self._task.terms)
                 own = [
                     optimisers.factors(train, fit.pull, steps + n + 1, scale) for n in range(count)
                 ]
                 self._factors.numpy()[:count] = [(*f, f[0] * scale if direct else 1) for f in own]
                 block = samples[start : start + size * count]
-                loss += self._run(self._schedule(size, rules, direct), block, count, noise)
+                schedule = self._schedule(size, rules, direct, self._feeder.load(block, count))
+                loss += self._run(schedule, block.y, count, noise)
                 steps += count
         state = {m: trees[m].only(names).map(_copy) for m in moments_of(train)}
         trained = Weights({name: _copy(trees["weights"][name]) for name in fit.weights})
         taken = steps - earlier
         return Trained(trained, {"steps": steps} | state, taken, loss / max(1, taken))
 
-    def _run(self, schedule: Schedule, block: Samples, steps: int, noise: Noise) -> float:
+    def _run(self, schedule: Schedule, y: Tensor, steps: int, noise: Noise) -> float:
         """Take these steps, on equal batches. Returns the sum of their mean losses."""
-        size, y, outputs = len(block) // steps, block.y, self._task.outputs
-        for room, values in (self._x, block.x), (self._targets, self._task.targets(y)):
-            room[:steps, : values.numel() // steps] = values.view(steps, -1)
+        size, outputs = len(y) // steps, self._task.outputs
+        self._targets[:steps, : size * outputs] = self._task.targets(y).view(steps, -1)
         masks = [(link, link.masks(size, steps)) for link in self._dropouts]
         for step in range(steps):
             for link, room in masks:
@@ -111,10 +110,12 @@ class ChainTrainer:
         trees = self._trees["weights"], self._trees["gradients"]
         return Setting(size, self._ahead, *trees, dict(rules), direct, by_step(self._factors[:, 6]))
 
-    def _scheduled(self, size: int, rules: Rules, direct: bool) -> Schedule:
+    def _scheduled(self, size: int, rules: Rules, direct: bool, of_bytes: bool) -> Schedule:
         on, links, by_name = self._setting(size, rules, direct), self._links, dict(rules)
-        inputs: list[Argument] = [by_step(self._x), *(link.y.data_ptr() for link in links)]
-        calls: list[Call] = []
+        inputs: list[Argument] = [
+            t.data_ptr() for t in (self._feeder.x, *(link.y for link in links))
+        ]
+        calls: list[Call] = [self._feeder.call(size, of_bytes)]
         for link, x in zip(links, inputs, strict=False):
             calls += link.forward(on, x)
         exclusive = isinstance(self._task, SingleLabel)
@@ -134,10 +135,12 @@ class ChainTrainer:
                 )
         return Schedule(calls)
 
-    def _blocks(self, samples: int) -> Sequence[tuple[int, int, int]]:
+    def _blocks(self, samples: Samples) -> Sequence[tuple[int, int, int]]:
         """An epoch as runs of steps: the first sample, the batch size and the step count."""
         size, ahead = self._batch_size, self._ahead
-        full, last = batch_plan(samples, size, self._model)
+        if not self._feeder.reads_in_place(samples):
+            ahead = min(ahead, max(1, _READ_AHEAD // len(self._feeder.x)))
+        full, last = batch_plan(len(samples), size, self._model)
         runs = [(step * size, size, min(ahead, full - step)) for step in range(0, full, ahead)]
         return runs + [(full * size, last, 1)] * bool(last)
 

@@ -19,6 +19,7 @@ from fedloom.training.order import map_tensors, tensors_in, with_tensors
 from fedloom.training.requests import Loss
 from fedloom.weights import Weights
 
+Run = Callable[[Call, tuple[Tensor, ...]], Any]
 _ROUND_BY_POSITION = frozenset(
     """sigmoid expit logit logsigmoid log_sigmoid softplus gelu silu elu selu celu mish tanh pow
     rpow ipow rsqrt lerp addcmul addcdiv logaddexp sinh cosh atan2 smooth_l1_loss huber_loss
@@ -89,7 +90,7 @@ class _NeighbourFree(TorchFunctionMode):
 
 def stacked_losses(
     loss: Loss,
-    run: Callable[[Call, tuple[Tensor, ...]], Any],
+    run: Run,
     stack: Pass,
     weights: Weights,
     x: Tensor,
@@ -98,6 +99,8 @@ def stacked_losses(
 ) -> Tensor:
     """Each client's loss. ``run`` is the lowered model."""
     trees = weights, x.contiguous(), y.contiguous(), given
+    if stack.clients == 1:
+        return _lone_loss(loss, run, stack, trees).reshape(1)
 
     def one_client(*tensors: Tensor) -> Tensor:
         own_weights, own_x, own_y, own_given = with_tensors(trees, tensors)
@@ -121,6 +124,18 @@ def stacked_losses(
 
     losses: Tensor = torch.vmap(one_client)(*tensors_in(trees))
     return losses.reshape(stack.clients)
+
+
+def _lone_loss(loss: Loss, run: Run, stack: Pass, trees: Any) -> Tensor:
+    """A stack of one needs no map, and has no neighbours to keep out of its rounding."""
+    weights, x, y, given = map_tensors(lambda t: t.squeeze(0), trees)
+
+    def model(call: Call, inputs: tuple[Tensor, ...]) -> Any:
+        replaced, inputs = map_tensors(lambda t: t.unsqueeze(0), (call.replaced, inputs))
+        output = run(replace(call, replaced=replaced), inputs)
+        return map_tensors(lambda t: _own_copy(t.squeeze(0)), output)
+
+    return loss(BoundModel(weights, model), Batch(x, y, stack.noises[0]), **given)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ a block, into padded planes, on which every load is whole.
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, Literal
 
@@ -33,56 +33,56 @@ class Shape:
     stride: tuple[int, ...]
     ending: Ending
 
-    @property
+    @cached_property
     def padded(self) -> tuple[int, ...]:
         return tuple(side + 2 * pad for side, pad in zip(self.size, self.padding, strict=True))
 
-    @property
+    @cached_property
     def window(self) -> int:
         return 2 if self.ending == "pool" else 1
 
-    @property
+    @cached_property
     def result(self) -> tuple[int, ...]:
         axes = zip(self.padded, self.kernel, self.stride, strict=True)
         return tuple(((side - kernel) // step + 1) // self.window for side, kernel, step in axes)
 
-    @property
+    @cached_property
     def convolved(self) -> tuple[int, ...]:
         """The part of the convolution's output that the result depends on."""
         return tuple(side * self.window for side in self.result)
 
-    @property
+    @cached_property
     def is_tiled(self) -> bool:
         """Whether Winograd's method saves more products than its transforms cost."""
         plain = (self.kernel, self.stride) == ((3, 3), (1, 1))
         sized = all(10 <= side <= 64 for side in self.convolved)
         return plain and sized and min(self.inputs, self.outputs) >= 16
 
-    @property
+    @cached_property
     def tiles(self) -> tuple[int, ...]:
         return tuple(-(-side // STEP) for side in self.convolved)
 
-    @property
+    @cached_property
     def reach(self) -> tuple[int, ...]:
         """How far the kernels read in the padded planes. The last tiles may overhang."""
         ends = [(count - 1) * STEP + SIDE if self.is_tiled else 0 for count in self.tiles]
         return tuple(map(max, self.padded, ends))
 
-    @property
+    @cached_property
     def input_planes(self) -> tuple[int, ...]:
         """With odd sides, so that the planes do not compete for the same sets of the cache."""
         return self.inputs, *(side | 1 for side in self.reach)
 
-    @property
+    @cached_property
     def output_planes(self) -> tuple[int, ...]:
         return self.outputs, *(side | 1 for side in self.convolved)
 
-    @property
+    @cached_property
     def is_small(self) -> bool:
         """Then adding up the lanes for each block would cost as much as the products."""
         return self.convolved[0] * self.convolved[1] <= 64
 
-    @property
+    @cached_property
     def registers(self) -> int:
         return 2 * self.lanes
 

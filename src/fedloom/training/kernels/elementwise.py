@@ -6,6 +6,20 @@ from fedloom.training.kernels.vectors import Code, Kernel
 
 
 @cache
+def gathering_kernel(lanes: int, values: int, of_bytes: bool) -> Kernel:
+    """Reads samples by their addresses, and writes (sample - mean) / std."""
+    code = Code(lanes, numbers=1, arrays=4)
+    addresses, mean, std = code.integers(0), code.floats(0), code.floats(0)
+    x, emit = code.floats(0, values), code.emit
+    with code.loop(code.numbers[0]) as n:
+        sample = code.found_at(addresses[(n,)], of_bytes)
+        for start, size in code.pieces(values, lanes):
+            raw, centre, spread = (each.run((start,), size) for each in (sample, mean, std))
+            x.set_run((n, start), emit.fdiv(emit.fsub(raw, centre), spread))
+    return code.compile()
+
+
+@cache
 def transposing_kernel(lanes: int, features: int, to_last: bool) -> Kernel:
     """Between (samples, features), as dense layers have it, and the convolutions' reverse."""
     code = Code(lanes, numbers=2, arrays=2)

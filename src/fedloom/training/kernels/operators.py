@@ -6,6 +6,7 @@ order, so a chain of such layers never transposes.
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from fedloom.training.kernels.optimisers import Rule
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
 """Floats in a vector register, or 0 on a processor that the kernels are not written for."""
 _WIDE, _FEWEST_OUTPUTS = 64, 256
+_shape = cache(Shape)
 
 
 def suits(layer: Any) -> bool:
@@ -77,7 +79,7 @@ def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -
 
 def shape_of(layer: Any, ending: Ending, size: tuple[int, ...]) -> Shape:
     options = layer.kernel_size, layer.padding, layer.stride
-    return Shape(LANES, layer.in_channels, layer.out_channels, tuple(size), *options, ending)
+    return _shape(LANES, layer.in_channels, layer.out_channels, tuple(size), *options, ending)
 
 
 def kernels_for(s: Shape) -> Any:

@@ -4,6 +4,7 @@ MKL's rounding on AMD processors follows a matrix's address, so a client's bits 
 place in a stack. This kernel adds each result's terms in one order, wherever they lie.
 """
 
+import ctypes
 from functools import cache
 from itertools import product
 from typing import Any
@@ -30,14 +31,14 @@ def multiply(
     b = b if 1 in b.stride()[1:] else b.contiguous()
     flipped = b.stride(2) != 1
     vectors = min(lanes // 4, 1 << (-(-width // lanes) - 1).bit_length())
-    kernel, scale = _kernel(lanes, vectors, flipped), torch.tensor(factor, dtype=torch.float32)
+    kernel, scale = _kernel(lanes, vectors, flipped), ctypes.c_float(factor)
     panel = torch.empty(min(depth, _DEPTH) + lanes, vectors * lanes, dtype=torch.float32)
     for first in range(0, depth, _DEPTH):
         old = out if start is None else start
         sizes = count, height, width, min(_DEPTH, depth - first), 0 if start is None else width
         strides = *a.stride(), b.stride(0), b.stride(1 + flipped), *old.stride()[:2]
         terms = (t.data_ptr() + 4 * first * t.stride(axis) for t, axis in ((a, 2), (b, 1)))
-        arrays = (t.data_ptr() for t in (old, out, panel, scale))
+        arrays = old.data_ptr(), out.data_ptr(), panel.data_ptr(), ctypes.addressof(scale)
         kernel.raw(*sizes, *strides, *out.stride()[:2], *terms, *arrays)
         start = out
     return out

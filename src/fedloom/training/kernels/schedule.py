@@ -8,7 +8,7 @@ import numpy as np
 
 from fedloom.training.kernels.vectors import Code, Kernel
 
-_WIDTH = 16
+_WIDTH = 18
 """A kernel's address, and room for the most arguments that any takes."""
 
 

@@ -20,12 +20,13 @@ _LEVEL = 1
 def scratch(s: Shape, blocks: int, backward: bool) -> list[tuple[int, ...]]:
     kernels = SIDE, SIDE, s.outputs, s.inputs
     tiles = [(*_row_of_tiles(s, channels), s.lanes) for channels in (s.inputs, s.outputs)]
-    return [kernels, *tiles, *[kernels, (s.inputs, SIDE, s.input_planes[2], s.lanes)] * backward]
+    rows = [(count, s.input_planes[2], s.lanes) for count in (STEP, 2 * s.inputs)]
+    return [kernels, *tiles, *[kernels, *rows, (s.tiles[1] * s.lanes, 2, s.lanes)] * backward]
 
 
 def _row_of_tiles(s: Shape, channels: int) -> tuple[int, ...]:
-    """With odd sides, so that the planes do not compete for the same sets of the cache."""
-    return SIDE, SIDE, channels | 1, s.tiles[1] | 1
+    """With an odd count, so that the planes do not compete for the same sets of the cache."""
+    return SIDE, SIDE, channels | 1, s.tiles[1]
 
 
 @cache
@@ -63,7 +64,7 @@ def forward_kernel(s: Shape) -> Kernel:
 
 @cache
 def backward_kernel(s: Shape, to_input: bool) -> Kernel:
-    code = Code(s.lanes, numbers=3, arrays=12)
+    code = Code(s.lanes, numbers=3, arrays=14)
     emit, (clients, samples, blocks) = code.emit, code.numbers
     planes, winner = code.vectors(0, *s.input_planes), code.byte_vectors(0, s.outputs, *s.result)
     weight = code.samples(s.inputs, 0, s.outputs, 3, 3)
@@ -73,7 +74,8 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     kernels = code.samples(s.inputs, SIDE, SIDE, s.outputs)
     inputs, outputs = (code.vectors(*_row_of_tiles(s, n)) for n in (s.inputs, s.outputs))
     sums = code.samples(s.inputs, SIDE, SIDE, s.outputs)
-    rows = code.vectors(s.inputs, SIDE, s.input_planes[2])
+    rows, overhang = code.vectors(0, s.input_planes[2]), code.vectors(0, 2, s.input_planes[2])
+    panel = code.vectors(0, 2)
     with code.loop(clients) as k:
         _transform_kernels(code, s, weight, k, kernels)
         with code.loop(SIDE**2 * s.outputs) as row:
@@ -81,25 +83,25 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
                 sums.store((0, 0, row), code.part(start, 0, size), code.zero)
         with code.loop(blocks) as block:
             n, lanes = emit.add(emit.mul(k, blocks), block), code.lanes_of(block, samples)
-            with code.loop(s.inputs * SIDE * s.input_planes[2]) as place:
-                rows[0, 0, place] = code.zero
-            # One more turn writes out the rows that the last tiles overhang.
-            with code.loop(s.tiles[0] + to_input) as h:
-                with emit.if_then(code.within(h, s.tiles[0])[1]):
-                    with code.loop(s.outputs) as o:
-                        own = dy, (k, o), lanes, winner.at(n).at(o)
-                        total = _transform_gradients(code, s, *own, h, outputs, o)
-                        dbias[k, o] = emit.fadd(dbias[k, o], total)
-                    _transform_inputs(code, s, planes.at(n), h, inputs)
-                    with code.loop(SIDE) as i, code.loop(SIDE) as j:
-                        _to_kernels(code, s, *_plane(i, j, sums.floats(), inputs, outputs))
-                        if to_input:
-                            _mix(code, s, True, *_plane(i, j, kernels.floats(), outputs, inputs))
+            with code.loop(s.inputs * 2 * s.input_planes[2]) as place:
+                overhang[0, 0, place] = code.zero
+            with code.loop(s.tiles[0]) as h:
+                with code.loop(s.outputs) as o:
+                    own = dy, (k, o), lanes, winner.at(n).at(o)
+                    total = _transform_gradients(code, s, *own, h, outputs, o)
+                    dbias[k, o] = emit.fadd(dbias[k, o], total)
+                _transform_inputs(code, s, planes.at(n), h, inputs)
+                with code.loop(SIDE) as i, code.loop(SIDE) as j:
+                    _to_kernels(code, s, panel, *_plane(i, j, sums, inputs, outputs))
                     if to_input:
-                        _add_to_rows(code, s, inputs, rows)
+                        _mix(code, s, True, *_plane(i, j, kernels.floats(), outputs, inputs))
                 if to_input:
                     with code.loop(s.inputs) as c:
-                        _write_rows(code, s, rows.at(c), h, dx, (k, c), lanes)
+                        _to_rows(code, s, inputs, c, rows, overhang.at(c))
+                        _write_rows(code, s, rows, code.times(h, STEP), STEP, dx, (k, c), lanes)
+            if to_input:
+                with code.loop(s.inputs) as c:
+                    _write_rows(code, s, overhang.at(c), s.tiles[0] * STEP, 2, dx, (k, c), lanes)
         with code.loop(s.outputs) as o:
             for start, size in code.pieces(s.inputs, s.lanes):
                 some = code.part(start, 0, size)
@@ -111,7 +113,7 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     return code.compile()
 
 
-def _plane(i: Value, j: Value, *arrays: Array) -> Any:
+def _plane(i: Value, j: Value, *arrays: Array | Rows) -> Any:
     return [array.at(i).at(j) for array in arrays]
 
 
@@ -196,38 +198,62 @@ def _mix(code: Code, s: Shape, backward: bool, kernels: Array, old: Array, new: 
                 new[(c, t), (w, column)] = code.emit.load(register)
 
 
-def _to_kernels(code: Code, s: Shape, sums: Array, inputs: Array, outputs: Array) -> None:
-    for o, count in code.pieces(s.outputs, 2):
-        for c, span in code.pieces(s.inputs, s.lanes // 2):
-            own = [[code.register(code.zero) for _ in range(span)] for _ in range(count)]
-            with code.loop(s.tiles[1]) as w:
-                gradients = [outputs[(o, t), w] for t in range(count)]
-                for u in range(span):
-                    value = inputs[(c, u), w]
-                    for registers, gradient in zip(own, gradients, strict=True):
-                        code.add_product(registers[u], gradient, value)
+def _to_kernels(
+    code: Code, s: Shape, panel: Array, sums: Rows, inputs: Array, outputs: Array
+) -> None:
+    """In one plane. The inputs are turned to have channels in the lanes, so no lanes are summed."""
+    for c, size in code.pieces(s.inputs, 2 * s.lanes):
+        starts = range(0, size, s.lanes)
+        with code.loop(s.tiles[1]) as w:
+            for v, start in enumerate(starts):
+                square = [
+                    inputs[(c, n), w] if n < size else code.zero
+                    for n in range(start, start + s.lanes)
+                ]
+                for sample, vector in enumerate(code.transposed(square)):
+                    panel[(code.times(w, s.lanes), sample), v] = vector
+        parts = [code.part(c, start, size - start) for start in starts]
+        for o, count in code.pieces(s.outputs, s.lanes // 2):
+            own = [[code.register(sums.load(((o, t),), p)) for p in parts] for t in range(count)]
+            with code.loop(s.tiles[1] * s.lanes) as term:
+                values = [panel[term, v] for v in range(len(parts))]
+                for t, registers in enumerate(own):
+                    gradient = code.spread(outputs.floats()[(o, t), 0, term])
+                    for register, value in zip(registers, values, strict=True):
+                        code.add_product(register, gradient, value)
             for t, registers in enumerate(own):
-                more = code.lane_sums([code.emit.load(register) for register in registers])
-                sums.set_run(((o, t), c), code.emit.fadd(sums.run(((o, t), c), span), more))
+                for register, part in zip(registers, parts, strict=True):
+                    sums.store(((o, t),), part, code.emit.load(register))
 
 
-def _add_to_rows(code: Code, s: Shape, inputs: Array, rows: Array) -> None:
-    with code.loop(s.inputs) as c, code.loop(s.tiles[1]) as w:
+def _to_rows(code: Code, s: Shape, inputs: Array, c: Value, rows: Array, overhang: Array) -> None:
+    """Neighbouring tiles overlap by two columns, and rows of tiles by two rows."""
+    emit, shared = code.emit, SIDE - STEP
+    carried = [[code.register(code.zero) for _ in range(shared)] for _ in range(SIDE)]
+
+    def finish(column: Any, values: list[Value]) -> None:
+        for i in range(STEP):
+            rows[i, column] = emit.fadd(values[i], overhang[i, column]) if i < shared else values[i]
+        for i in range(shared):
+            overhang[i, column] = values[STEP + i]
+
+    with code.loop(s.tiles[1]) as w:
         tile = [[inputs[i, j, c, w] for j in range(SIDE)] for i in range(SIDE)]
-        tile, left = transformed(code, INPUTS, tile, adjoint=True), code.times(w, STEP)
-        for i, j in _PLANES:
-            rows[c, i, (left, j)] = code.emit.fadd(rows[c, i, (left, j)], tile[i][j])
+        tile = transformed(code, INPUTS, tile, adjoint=True)
+        for i, j in product(range(SIDE), range(shared)):
+            tile[i][j] = emit.fadd(tile[i][j], emit.load(carried[i][j]))
+            emit.store(tile[i][STEP + j], carried[i][j])
+        for j in range(STEP):
+            finish((code.times(w, STEP), j), [row[j] for row in tile])
+    for j in range(shared):
+        finish(s.tiles[1] * STEP + j, [emit.load(row[j]) for row in carried])
 
 
 def _write_rows(
-    code: Code, s: Shape, rows: Array, h: Value, dx: Rows, channel: tuple[Value, Value], lanes: Any
+    code: Code, s: Shape, rows: Array, top: Value, count: int, dx: Rows, at: Any, lanes: Any
 ) -> None:
-    """The rows that are complete leave, and those that the next tiles overlap move up."""
-    with code.loop(STEP) as i:
-        padded = code.emit.add(code.times(h, STEP), i)
-        row, inside = code.within(code.plus(padded, -s.padding[0]), s.size[0])
+    """``top`` counts the padding, which is left out."""
+    with code.loop(count) as i:
+        row, inside = code.within(code.plus(i, top, -s.padding[0]), s.size[0])
         with code.emit.if_then(inside), code.loop(s.size[1]) as w:
-            dx.store((*channel, row, w), lanes, rows[i, (w, s.padding[1])])
-    with code.loop(s.input_planes[2]) as w:
-        for i in range(SIDE):
-            rows[i, w] = rows[i + STEP, w] if i + STEP < SIDE else code.zero
+            dx.store((*at, row, w), lanes, rows[i, (w, s.padding[1])])

@@ -48,9 +48,10 @@ class Array:
         self._code.emit.store(value, self._address(indices), align=1)
 
     def run(self, indices: tuple[Any, ...], count: int) -> Value:
-        """Some floats in a row, as a short vector."""
-        kind, emit = ir.VectorType(_FLOAT, count), self._code.emit
-        return emit.load(emit.bitcast(self._address(indices), kind.as_pointer()), align=1)
+        """Some numbers in a row, as a short vector of floats."""
+        kind, emit = ir.VectorType(self._item, count), self._code.emit
+        run = emit.load(emit.bitcast(self._address(indices), kind.as_pointer()), align=1)
+        return run if self._item == _FLOAT else emit.uitofp(run, ir.VectorType(_FLOAT, count))
 
     def set_run(self, indices: tuple[Any, ...], run: Value) -> None:
         emit = self._code.emit
@@ -59,6 +60,10 @@ class Array:
     def at(self, index: Any) -> "Array":
         start = self._address((index, *[0] * len(self._shape[1:])))
         return Array(self._code, start, self._item, self._shape[1:])
+
+    def floats(self) -> "Array":
+        """The same memory, with the lanes as one more axis."""
+        return Array(self._code, self._pointer, _FLOAT, (*self._shape, self._code.lanes))
 
     def _address(self, indices: tuple[Any, ...]) -> Value:
         offset, constant = _offset(self._code, indices, self._shape)
@@ -90,6 +95,9 @@ class Rows:
     def floats(self) -> Array:
         """The same memory, to be read a number at a time. The length must be a number."""
         return Array(self._code, self._pointer, _FLOAT, (*self._shape, self._length))
+
+    def at(self, index: Any) -> "Rows":
+        return Rows(self._code, self.floats().at(index)._pointer, self._length, self._shape[1:])
 
     def _whole(self, indices: tuple[Any, ...], lanes: Lanes) -> Value:
         kind = self._code.zero.type.as_pointer()
@@ -148,6 +156,11 @@ class Code:
     def integers(self, *shape: int) -> Array:
         return Array(self, next(self._arrays), _INDEX, shape)
 
+    def found_at(self, address: Value, of_bytes: bool) -> Array:
+        """A row of floats or of unsigned bytes."""
+        pointer = self.emit.inttoptr(address, _BYTE.as_pointer())
+        return Array(self, pointer, _BYTE if of_bytes else _FLOAT, (0,))
+
     def samples(self, length: Value, *shape: int) -> Rows:
         return Rows(self, next(self._arrays), length, shape)
 
@@ -169,8 +182,8 @@ class Code:
         mask = ir.VectorType(ir.IntType(1), self.lanes)([n < left for n in range(self.lanes)])
         return Lanes((start, shift), mask if left < self.lanes else None)
 
-    def plus(self, index: Value, number: int) -> Value:
-        return self.emit.add(index, _INDEX(number))
+    def plus(self, index: Value, *terms: int | Value) -> Value:
+        return reduce(self.emit.add, (_INDEX(t) if isinstance(t, int) else t for t in terms), index)
 
     def below(self, index: Value, stop: Value) -> Value:
         """min(index, stop - 1)."""
