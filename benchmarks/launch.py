@@ -6,13 +6,16 @@ import json
 import os
 import platform
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -155,6 +158,13 @@ def measure(system: System, workload: Workload, sampling_share: float = 0.0) -> 
             raise RunError(f"{len(seconds)} of {workload.rounds} rounds ran:\n{_tail(log)}")
         accuracy = json.loads(summary.read_text())["accuracy"]
         return Measurement(seconds, first_round_at, sampler.peak_bytes or None, accuracy)
+
+
+def help_seconds() -> float:
+    """The median of 11 launches."""
+    command = [sys.executable, "-m", "fedloom", "--help"]
+    run = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+    return statistics.median(timeit.repeat(run, number=1, repeat=11))
 
 
 def add_data_option(parser: argparse.ArgumentParser) -> None:

@@ -20,12 +20,14 @@ from launch import Measurement, System, Workload
 LABELS = {
     "fedloom": "fedloom",
     "ray": "fedloom on Ray",
+    "bfloat16": "fedloom in bfloat16",
     "flower": "Flower",
     "pfl1": "pfl, one process",
     "pfl2": "pfl, two processes",
 }
 
 PEERS = "flower", "pfl1", "pfl2"
+ONLY_ON = {"ray": "silo", "bfloat16": "resnet"}
 
 # fedloom writes a checkpoint about every 5 s, and its mean has to pay for some.
 SUSTAINED_SECONDS = 12
@@ -130,7 +132,8 @@ def print_report(rows: list[list[str]], tries: int) -> None:
     launch.print_table(header, rows)
     print(
         f"\nHardware: {launch.hardware()}. "
-        f"The floor is at {terms.peak_rate() / 1e9:.0f} GFLOP/s.\n\n"
+        f"The floor is at {terms.peak_rate() / 1e9:.0f} GFLOP/s. "
+        f"`fedloom --help` takes {launch.help_seconds():.2f} s.\n\n"
         f"Interleaved tries: {tries}; times are the best. Medians and means leave out round 1 and "
         f"evaluation. fedloom's mean covers about {SUSTAINED_SECONDS} s of rounds or more, in one "
         "longer run if need be, so that it includes checkpoints; the peers write none. Memory is "
@@ -187,6 +190,7 @@ def main() -> None:
     available = {
         "fedloom": launch.fedloom(data),
         "ray": launch.on_ray(launch.fedloom(data)),
+        "bfloat16": launch.fedloom(data, "--set", "train.precision=bfloat16"),
         "flower": launch.peer("flower_fedavg.py", python, data, agreed),
         "pfl1": launch.peer("pfl_fedavg.py", python, data, agreed),
         "pfl2": launch.peer("pfl_fedavg.py", python, data, agreed, processes=2),
@@ -196,7 +200,7 @@ def main() -> None:
         for name in arguments.only:
             workload = launch.WORKLOADS[name]
             workload = replace(workload, rounds=arguments.rounds or workload.rounds)
-            systems = {k: available[k] for k in arguments.systems if k != "ray" or name == "silo"}
+            systems = {k: available[k] for k in arguments.systems if ONLY_ON.get(k, name) == name}
             terms.write_terms(world := terms.world_of(launch.experiment_of(workload, data)), agreed)
             floor = terms.floor_seconds(world)
             rows += table_rows(

@@ -109,6 +109,7 @@ def test_winograds_convolution_equals_the_plain_one(inputs, outputs, sides, pad,
         for name, value in {"LANES": lanes, "_WIDE": 16, "_FEWEST_OUTPUTS": 1}.items():
             patch.setattr(operators, name, value)
         patch.setattr(winograd, "_CACHED_TILES", 10)
+        patch.setattr(winograd, "_CACHED_KERNELS", 400)
         ours = operators.convolve_wide(x, weight, bias, (1, pad, 1, 1))
     theirs = torch.stack([F.conv2d(x[c], weight[c], bias[c], 1, pad) for c in range(2)])
     [dy] = whole_numbers(ours.shape)

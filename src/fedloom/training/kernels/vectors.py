@@ -111,6 +111,10 @@ class Rows:
         return emit.gep(self._pointer, [emit.add(row, lanes.start)])
 
 
+def _number(number: int | Value) -> Value:
+    return _INDEX(number) if isinstance(number, int) else number
+
+
 def _offset(code: "Code", indices: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Value, int]:
     offset, constant, stride = _INDEX(0), 0, 1
     for index, size in zip(reversed(indices), reversed(shape), strict=True):
@@ -183,15 +187,15 @@ class Code:
         return Lanes((start, shift), mask if left < self.lanes else None)
 
     def plus(self, index: Value, *terms: int | Value) -> Value:
-        return reduce(self.emit.add, (_INDEX(t) if isinstance(t, int) else t for t in terms), index)
+        return reduce(self.emit.add, map(_number, terms), index)
 
     def below(self, index: Value, stop: Value) -> Value:
         """min(index, stop - 1)."""
         return self.emit.select(self.emit.icmp_signed("<", index, stop), index, self.plus(stop, -1))
 
-    def within(self, index: Value, size: int) -> tuple[Value, Value]:
+    def within(self, index: Value, size: int | Value) -> tuple[Value, Value]:
         """The index, or 0 if it is outside range(size); and whether it is inside."""
-        inside = self.emit.icmp_unsigned("<", index, _INDEX(size))
+        inside = self.emit.icmp_unsigned("<", index, _number(size))
         return self.emit.select(inside, index, _INDEX(0)), inside
 
     def constant(self, number: float) -> Value:
@@ -253,8 +257,7 @@ class Code:
         yield counter
         following, after = emit.add(counter, _INDEX(step)), emit.append_basic_block()
         counter.add_incoming(following, emit.block)
-        limit = _INDEX(stop) if isinstance(stop, int) else stop
-        emit.cbranch(emit.icmp_signed("<", following, limit), body, after)
+        emit.cbranch(emit.icmp_signed("<", following, _number(stop)), body, after)
         emit.position_at_end(after)
 
     @contextmanager

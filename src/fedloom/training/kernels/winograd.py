@@ -19,8 +19,8 @@ from fedloom.training.kernels.vectors import Code, Kernel, Value
 
 Matrix = tuple[tuple[float, ...], ...]
 STEP, SIDE = 4, 6
-_CACHED_TILES, _CACHED_KERNELS = 200, 64
-"""About this many tiles, and output channels, are transformed at a time, to stay in the cache."""
+_CACHED_TILES, _CACHED_KERNELS = 200, 1 << 16
+"""About this many tiles, and 3 x 3 kernels, are transformed at a time, to stay in the cache."""
 _POINTS = 0, 1, -1, 2, -2
 """With infinity, where the polynomials are evaluated."""
 INPUTS: Matrix = (
@@ -40,28 +40,32 @@ OUTPUTS: Matrix = (*(tuple(p**n for n in range(STEP)) for p in _POINTS), (0, 0, 
 
 @dataclass(frozen=True)
 class _Map:
-    """From images (count, height, width, channels) to tiles (count * tiles, 36, channels)."""
+    """From images (count, height, width, channels) to planes (36, count * tiles, channels)."""
 
     lanes: int
     matrix: Matrix
-    size: tuple[int, ...]
-    channels: int
     tiles: tuple[int, ...]
     padding: int = 0
 
     def room(self, images: Tensor) -> Tensor:
-        """The planes come first, as matrix products need them."""
-        count = len(images) * self.tiles[0] * self.tiles[1]
-        return images.new_empty(count, SIDE**2, self.channels).transpose(0, 1)
+        """With a gap after each plane, or they would compete for the same sets of the cache."""
+        count, channels = len(images) * self.tiles[0] * self.tiles[1], images.shape[3]
+        shape = SIDE**2, count, channels
+        return images.new_empty_strided(shape, (count * channels + self.lanes, channels, 1))
 
     def __call__(self, images: Tensor) -> Tensor:
-        planes = self.room(images)
-        _kernel(self, False)(len(images), images.contiguous(), planes.transpose(0, 1))
+        self._run(False, images.contiguous(), planes := self.room(images))
         return planes
 
     def adjoint(self, planes: Tensor, images: Tensor) -> None:
         """It writes outputs, and adds to inputs and kernels."""
-        _kernel(self, True)(len(images), images, planes.transpose(0, 1))
+        self._run(True, images, planes)
+
+    def _run(self, adjoint: bool, images: Tensor, planes: Tensor) -> None:
+        assert images.is_contiguous()
+        vectors = (n // self.lanes for n in (images.shape[3], *planes.stride()[:2]))
+        sizes = *images.shape[:3], *self.tiles, self.padding, *vectors
+        _kernel(self.lanes, self.matrix, adjoint).raw(*sizes, images.data_ptr(), planes.data_ptr())
 
 
 def transformed(
@@ -90,41 +94,49 @@ def _times(code: Code, matrix: Matrix, rows: list[list[Value]]) -> list[list[Val
 
 
 @cache
-def _kernel(m: _Map, adjoint: bool) -> Kernel:
-    code, vectors, window = (
-        Code(m.lanes, numbers=1, arrays=2),
-        m.channels // m.lanes,
-        len(m.matrix[0]),
-    )
-    images, tiles = (
-        code.vectors(0, *m.size, vectors),
-        code.vectors(0, *m.tiles, SIDE, SIDE, vectors),
-    )
-    emit = code.emit
-    with code.loop(code.numbers[0]) as n, code.loop(m.tiles[0]) as h, code.loop(m.tiles[1]) as w:
+def _kernel(lanes: int, matrix: Matrix, adjoint: bool) -> Kernel:
+    """One serves all shapes, because compiling each would take longer than a round."""
+    code, window = Code(lanes, numbers=9, arrays=2), len(matrix[0])
+    count, height, width, tall, wide, padding, vectors, by_plane, by_tile = code.numbers
+    images, planes, emit = code.vectors(0), code.vectors(0), code.emit
+    with code.loop(count) as n, code.loop(tall) as h, code.loop(wide) as w:
         down, across = (
             [
-                code.within(code.plus(code.times(tile, STEP), i - m.padding), side)
+                code.within(emit.sub(code.plus(code.times(tile, STEP), i), padding), side)
                 for i in range(window)
             ]
-            for tile, side in zip((h, w), m.size, strict=True)
+            for tile, side in ((h, height), (w, width))
         )
+        row = emit.mul(width, vectors)
+        tops = [emit.mul(emit.add(emit.mul(n, height), i), row) for i, _ in down]
+        lefts = [emit.mul(j, vectors) for j, _ in across]
+        tile = emit.mul(emit.add(emit.mul(emit.add(emit.mul(n, tall), h), wide), w), by_tile)
         with code.loop(vectors) as c:
+            pixels, inside, places = {}, {}, {}
+            for i, j in product(range(window), repeat=2):
+                pixels[i, j], inside[i, j] = (
+                    ((tops[i], lefts[j], c),),
+                    emit.and_(down[i][1], across[j][1]),
+                )
+            for i, j in product(range(SIDE), repeat=2):
+                places[i, j] = ((tile, code.times(by_plane, i * SIDE + j), c),)
             if adjoint:
-                rows = [[tiles[n, h, w, i, j, c] for j in range(SIDE)] for i in range(SIDE)]
+                rows = [[planes[places[i, j]] for j in range(SIDE)] for i in range(SIDE)]
+                rows = transformed(code, matrix, rows, adjoint)
+                for (i, j), at in pixels.items():
+                    with emit.if_then(inside[i, j]):
+                        images[at] = (
+                            rows[i][j] if window == STEP else emit.fadd(images[at], rows[i][j])
+                        )
             else:
-                rows = [
-                    [emit.select(emit.and_(a, b), images[n, i, j, c], code.zero) for j, b in across]
-                    for i, a in down
-                ]
-            rows = transformed(code, m.matrix, rows, adjoint)
-            for i, j in product(range(len(rows)), repeat=2):
-                if not adjoint:
-                    tiles[n, h, w, i, j, c] = rows[i][j]
-                    continue
-                with emit.if_then(emit.and_(down[i][1], across[j][1])):
-                    at = n, down[i][0], across[j][0], c
-                    images[at] = emit.fadd(images[at], rows[i][j]) if window != STEP else rows[i][j]
+                known = {
+                    k: emit.select(inside[k], images[at], code.zero) for k, at in pixels.items()
+                }
+                rows = transformed(
+                    code, matrix, [[known[i, j] for j in range(window)] for i in range(window)]
+                )
+                for (i, j), at in places.items():
+                    planes[at] = rows[i][j]
     return code.compile()
 
 
@@ -136,13 +148,13 @@ class Convolution(torch.autograd.Function):
         size = tuple(side + 2 * padding - 2 for side in x.shape[1:3])
         tiles = tuple(-(-side // STEP) for side in size)
         ctx.maps = of_x, of_weight, of_y = (
-            _Map(lanes, INPUTS, tuple(x.shape[1:3]), x.shape[3], tiles, padding),
-            _Map(lanes, KERNELS, (3, 3), x.shape[3], (1, 1)),
-            _Map(lanes, OUTPUTS, size, len(weight), tiles),
+            _Map(lanes, INPUTS, tiles, padding),
+            _Map(lanes, KERNELS, (1, 1)),
+            _Map(lanes, OUTPUTS, tiles),
         )
         ctx.save_for_backward(x, weight)
         ctx.images = _slices(len(x), -(-_CACHED_TILES // (tiles[0] * tiles[1])))
-        ctx.groups = _slices(len(weight), _CACHED_KERNELS)
+        ctx.groups = _slices(len(weight), -(-_CACHED_KERNELS // x.shape[3]))
         y = x.new_empty(len(x), *size, len(weight))
         for some in ctx.images:
             inputs, outputs = of_x(x[some]), of_y.room(y[some])
