@@ -12,6 +12,8 @@ from fedloom.errors import RunError
 from fedloom.experiment.folder import Journal, RunFolder
 from fedloom.experiment.observer import Observer
 
+_QUICK, _MOST_PATIENCE = 0.1, 12
+"""A save that takes longer than these seconds puts the next off in proportion, up to a limit."""
 _JOURNALS = "metrics.jsonl", "ledger.jsonl"
 
 
@@ -61,7 +63,7 @@ class Checkpoints:
             observer.note(f"{damage[0]}. Going on from the checkpoint before it.")
         self.notebook.ending = ending
         self._folder, self._saved_at = folder, time.monotonic()
-        self._pace, self._observer = pace, observer
+        self._pace, self._observer, self._patience = pace, observer, 1.0
         self._journals: dict[str, Journal] = {}
 
     def journal(self, name: str) -> Journal:
@@ -71,13 +73,15 @@ class Checkpoints:
         return self._journals[name]
 
     def save(self) -> None:
+        start = time.monotonic()
         self.notebook.journals = {name: self.journal(name).sync() for name in _JOURNALS}
         self.store.save({"engine": self.progress.as_data(), "runner": vars(self.notebook)})
         self._saved_at = time.monotonic()
+        self._patience = min(max(1, (self._saved_at - start) / _QUICK), _MOST_PATIENCE)
         self._observer.saved()
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= self._pace.checkpoint_seconds:
+        if time.monotonic() - self._saved_at >= self._pace.checkpoint_seconds * self._patience:
             self.save()
 
     def close(self) -> None:

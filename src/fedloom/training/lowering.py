@@ -195,7 +195,10 @@ class Program:
         for a, b in zip(_effects(ours, weights), _effects(theirs, after), strict=True):
             # In pieces, the comparison needs no fresh memory.
             pieces = zip(*(t.reshape(-1).split(1 << 16) for t in (a, b)), strict=True)
-            if not all(torch.equal(*p) or torch.allclose(*p, rtol=1e-6, atol=1e-8, equal_nan=True) for p in pieces):
+            if not all(
+                torch.equal(*p) or torch.allclose(*p, rtol=1e-6, atol=1e-8, equal_nan=True)
+                for p in pieces
+            ):
                 raise CannotLower("the model does something that tracing does not see")
 
     def _measure(self, values: dict[fx.Node, Any], samples: int) -> None:

@@ -55,9 +55,16 @@ def _kernel(lanes: int, vectors: int, flipped: bool) -> Kernel:
     def at(first: int, *indices: Value) -> Any:
         return (tuple(map(emit.mul, indices, strides[first:])),)
 
+    # While it multiplies, it fetches the next rows and the next panel. Only speed depends on that.
+    first_lanes = code.part(0, 0, lanes)
+    a_step = emit.select(code.within(strides[2], 2)[1], strides[2].type(rows), strides[2])
     with code.loop(count) as n, code.loop(width, vectors * lanes) as left:
         lefts = [code.plus(left, v * lanes) for v in range(vectors)]
         columns = [code.lanes_from(each, width) for each in lefts]
+        following = code.plus(left, vectors * lanes)
+        beside = emit.mul(following, strides[4]) if flipped else following
+        next_panel = emit.select(code.within(following, width)[1], beside, strides[3])
+        next_panel = emit.add(emit.mul(n, strides[3]), next_panel)
         if flipped:
             with code.loop(vectors) as v, code.loop(depth, lanes) as k:
                 first, some = emit.add(left, code.times(v, lanes)), code.lanes_from(k, depth)
@@ -72,7 +79,14 @@ def _kernel(lanes: int, vectors: int, flipped: bool) -> Kernel:
             own = [code.plus(top, r) for r in range(rows)]
             read = [at(0, n, code.below(row, height)) for row in own]
             sums = {tile: code.register(code.zero) for tile in product(range(rows), range(vectors))}
+            for row, some in product(own, columns):
+                out.prefetch(at(7, n, row), some)
+            turn = code.times(emit.urem(emit.udiv(top, top.type(rows)), top.type(vectors)), lanes)
+            next_rows = at(0, n, code.plus(top, rows))[0]
             with code.loop(depth) as k:
+                ahead = code.times(k, vectors * lanes) if flipped else emit.mul(k, strides[4])
+                b.prefetch(((next_panel, ahead, turn),), first_lanes)
+                a.prefetch(((*next_rows, emit.mul(k, a_step)),), first_lanes)
                 values, along = [panel[k, v] for v in range(vectors)], emit.mul(k, strides[2])
                 for r, (place,) in enumerate(read):
                     term = code.spread(a.floats()[(*place, along), 0])

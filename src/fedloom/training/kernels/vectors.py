@@ -53,6 +53,9 @@ class Array:
         run = emit.load(emit.bitcast(self._address(indices), kind.as_pointer()), align=1)
         return run if self._item == _FLOAT else emit.uitofp(run, ir.VectorType(_FLOAT, count))
 
+    def prefetch(self, indices: tuple[Any, ...]) -> None:
+        self._code.prefetch(self._address(indices))
+
     def set_run(self, indices: tuple[Any, ...], run: Value) -> None:
         emit = self._code.emit
         emit.store(run, emit.bitcast(self._address(indices), run.type.as_pointer()), align=1)
@@ -91,6 +94,10 @@ class Rows:
         else:
             arguments = [value, self._address(indices, lanes), _WORD(4), lanes.mask]
             self._code.intrinsic("masked.store", ir.VoidType(), arguments, ".p0")
+
+    def prefetch(self, indices: tuple[Any, ...], lanes: Lanes) -> None:
+        """Any address will do."""
+        self._code.prefetch(self._address(indices, lanes))
 
     def floats(self) -> Array:
         """The same memory, to be read a number at a time. The length must be a number."""
@@ -227,6 +234,11 @@ class Code:
 
     def exp(self, number: Value) -> Value:
         return self.emit.call(self._module.declare_intrinsic("llvm.exp", [_FLOAT]), [number])
+
+    def prefetch(self, pointer: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
+        function = self._module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        self.emit.call(function, [pointer, _WORD(0), _WORD(2), _WORD(1)])
 
     def call(self, address: Value, *arguments: Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_INDEX] * len(arguments))

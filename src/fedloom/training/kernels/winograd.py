@@ -21,6 +21,8 @@ Matrix = tuple[tuple[float, ...], ...]
 STEP, SIDE = 4, 6
 _CACHED_TILES, _CACHED_KERNELS = 200, 1 << 16
 """About this many tiles, and 3 x 3 kernels, are transformed at a time, to stay in the cache."""
+_AHEAD = 4
+"""Vectors by which fetching leads the work."""
 _POINTS = 0, 1, -1, 2, -2
 """With infinity, where the polynomials are evaluated."""
 INPUTS: Matrix = (
@@ -120,6 +122,10 @@ def _kernel(lanes: int, matrix: Matrix, adjoint: bool) -> Kernel:
                 )
             for i, j in product(range(SIDE), repeat=2):
                 places[i, j] = ((tile, code.times(by_plane, i * SIDE + j), c),)
+            for (at,) in places.values():
+                planes.prefetch(((*at, _AHEAD),))
+            for (at,) in pixels.values():
+                images.prefetch(((*at, code.times(vectors, 9 if window == 3 else STEP)),))
             if adjoint:
                 rows = [[planes[places[i, j]] for j in range(SIDE)] for i in range(SIDE)]
                 rows = transformed(code, matrix, rows, adjoint)
