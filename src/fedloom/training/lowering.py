@@ -193,12 +193,7 @@ class Program:
             theirs = network.get_submodule(part)(*inputs)
         after = dict(network.named_parameters()) | dict(network.named_buffers())
         for a, b in zip(_effects(ours, weights), _effects(theirs, after), strict=True):
-            # In pieces, the comparison needs no fresh memory.
-            pieces = zip(*(t.reshape(-1).split(1 << 16) for t in (a, b)), strict=True)
-            if not all(
-                torch.equal(*p) or torch.allclose(*p, rtol=1e-6, atol=1e-8, equal_nan=True)
-                for p in pieces
-            ):
+            if not _agree(a, b):
                 raise CannotLower("the model does something that tracing does not see")
 
     def _measure(self, values: dict[fx.Node, Any], samples: int) -> None:
@@ -215,6 +210,12 @@ class Program:
             weight = getattr(self._root.get_submodule(str(node.target)), "weight", None)
             if isinstance(weight, Tensor) and weight.ndim > 2:
                 self.work += value.numel() // samples * weight[0].numel()
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    """In pieces, the comparison needs no fresh memory."""
+    pieces = zip(*(t.reshape(-1).split(1 << 16) for t in (ours, theirs)), strict=True)
+    return all(a.equal(b) or a.allclose(b, 1e-6, 1e-8, equal_nan=True) for a, b in pieces)
 
 
 def _has_side_effect(node: Any) -> bool:

@@ -22,10 +22,10 @@ from fedloom.training.stack import Stack, moments_of
 from fedloom.training.vectorise import stacked_losses
 from fedloom.weights import Weights
 
-_FILLS_A_CORE = 10_000_000
+_FILLS_A_CORE = 100_000_000
 """Multiplications in one client's convolutions in one step, from which stacking gains nothing."""
-_CPU_VALUES, _GPU_VALUES = 3_000_000, 500_000_000
-"""Weights and activations in one stack. On a CPU, wider stacks fall out of the cache."""
+_CPU_VALUES, _GPU_VALUES = 16_000_000, 500_000_000
+"""Weights and activations in one stack. On a CPU, wider stacks gain nothing more."""
 _READ_AHEAD = 1 << 17
 """Input values that are fetched for a client at a time."""
 _CACHED = 64

@@ -146,6 +146,7 @@ def forward_kernel(s: Shape) -> Kernel:
                 rivals = [emit.load(r) for r in sums[t][column * len(corners) :][: len(corners)]]
                 if s.ending:
                     rivals[0], winner[n, *at] = best(code, rivals)
+                y.prefetch((k, (o, t), (h, 1), (w, column)), lanes)
                 y.store((k, *at), lanes, rivals[0])
     return code.compile()
 
@@ -158,6 +159,8 @@ def fill_planes(code: Code, s: Shape, planes: Array, x: Rows, client: Value, lan
                     for edge in edges:
                         planes[(c, along, edge) if axis else (c, edge, along)] = code.zero
         with code.loop(s.size[0]) as h, code.loop(s.size[1]) as w:
+            x.prefetch((client, c, (h, 2), w), lanes)
+            planes.prefetch((c, (h, 2, s.padding[0]), (w, s.padding[1])))
             planes[c, (h, s.padding[0]), (w, s.padding[1])] = x.load((client, c, h, w), lanes)
 
 
@@ -192,6 +195,7 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
             with code.loop(s.outputs) as o:
                 total = code.register(code.zero)
                 with code.loop(s.result[0]) as h, code.loop(s.result[1]) as w:
+                    dy.prefetch((k, o, (h, 2), w), lanes)
                     gradient = dy.load((k, o, h, w), lanes)
                     shares = routed(code, s, gradient, winner[n, o, h, w] if s.ending else None)
                     for (down, right), share in zip(CORNERS, shares, strict=False):

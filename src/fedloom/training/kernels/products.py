@@ -101,19 +101,24 @@ def _kernel(lanes: int, vectors: int, flipped: bool) -> Kernel:
     return code.compile()
 
 
+def _product(a: Tensor, b: Tensor, bias: Tensor | None, lanes: int) -> Tensor:
+    start = None if bias is None else bias.contiguous().unsqueeze(1)
+    return multiply(lanes, a, b, a.new_empty(*a.shape[:2], b.shape[2]), start)
+
+
 class Product(torch.autograd.Function):
     """a @ b + bias, for each client."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, lanes: int) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.lanes, start = lanes, None if bias is None else bias.contiguous().unsqueeze(1)
-        return multiply(lanes, a, b, a.new_empty(*a.shape[:2], b.shape[2]), start)
+        ctx.lanes = lanes
+        return _product(a, b, bias, lanes)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), (to_a, to_b, to_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-        times: Any = Product.apply
+        times: Any = Product.apply if torch.is_grad_enabled() else _product
         return (
             times(dy, b.mT, None, ctx.lanes) if to_a else None,
             times(dy.mT, a, None, ctx.lanes).mT if to_b else None,

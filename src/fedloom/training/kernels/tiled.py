@@ -58,6 +58,7 @@ def forward_kernel(s: Shape) -> Kernel:
                             rivals = [tile[i][j] for i, j in window]
                             if s.ending:
                                 rivals[0], winner[n, o, *place] = best(code, rivals)
+                            y.prefetch((k, (o, 1), *place), lanes)
                             y.store((k, o, *place), lanes, rivals[0])
     return code.compile()
 
@@ -147,6 +148,8 @@ def _transform_kernels(code: Code, s: Shape, weight: Rows, k: Value, kernels: Ro
 def _transform_inputs(code: Code, s: Shape, planes: Array, h: Value, inputs: Array) -> None:
     with code.loop(s.inputs) as c, code.loop(s.tiles[1]) as w:
         top, left = code.times(h, STEP), code.times(w, STEP)
+        for i, j in product(range(SIDE), range(SIDE - STEP, SIDE)):
+            planes.prefetch(((c, 1), (top, i), (left, j)))
         tile = [[planes[c, (top, i), (left, j)] for j in range(SIDE)] for i in range(SIDE)]
         tile = transformed(code, INPUTS, tile)
         for i, j in _PLANES:
@@ -169,6 +172,7 @@ def _transform_gradients(
     with code.loop(s.tiles[1]) as w:
         tile = [[code.zero] * STEP for _ in range(STEP)]
         for place, inside, window in _windows(code, s, h, w):
+            dy.prefetch((channel[0], (channel[1], 1), *place), lanes)
             gradient = emit.select(inside, dy.load((*channel, *place), lanes), code.zero)
             shares = routed(code, s, gradient, winner[place] if s.ending else None)
             for (i, j), share in zip(window, shares, strict=True):
@@ -256,4 +260,5 @@ def _write_rows(
     with code.loop(count) as i:
         row, inside = code.within(code.plus(i, top, -s.padding[0]), s.size[0])
         with code.emit.if_then(inside), code.loop(s.size[1]) as w:
+            dx.prefetch((at[0], (at[1], 1), row, w), lanes)
             dx.store((*at, row, w), lanes, rows[i, (w, s.padding[1])])

@@ -236,6 +236,7 @@ class Code:
         return self.emit.call(self._module.declare_intrinsic("llvm.exp", [_FLOAT]), [number])
 
     def prefetch(self, pointer: Value) -> None:
+        pointer = self.emit.bitcast(pointer, _BYTE.as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
         function = self._module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
         self.emit.call(function, [pointer, _WORD(0), _WORD(2), _WORD(1)])

@@ -122,10 +122,10 @@ def _kernel(lanes: int, matrix: Matrix, adjoint: bool) -> Kernel:
                 )
             for i, j in product(range(SIDE), repeat=2):
                 places[i, j] = ((tile, code.times(by_plane, i * SIDE + j), c),)
-            for (at,) in places.values():
-                planes.prefetch(((*at, _AHEAD),))
-            for (at,) in pixels.values():
-                images.prefetch(((*at, code.times(vectors, 9 if window == 3 else STEP)),))
+            for (terms,) in places.values():
+                planes.prefetch(((*terms, _AHEAD),))
+            for (terms,) in pixels.values():
+                images.prefetch(((*terms, code.times(vectors, 9 if window == 3 else STEP)),))
             if adjoint:
                 rows = [[planes[places[i, j]] for j in range(SIDE)] for i in range(SIDE)]
                 rows = transformed(code, matrix, rows, adjoint)
