@@ -43,14 +43,14 @@ class Workload:
     tested: int = 10_000
 
 
-# Rounds are few because a comparison has many launches, and the peers start slowly.
+# There are just enough rounds to leave chance well behind, so that accuracies can be compared.
 WORKLOADS = {
-    "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=3),
-    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=8),
-    "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=15),
-    "skewed": Workload("lenet5", 20, clients_per_round=20, batch_size=32, rounds=3, alpha=0.1),
-    "own": Workload("own", clients=100, clients_per_round=10, batch_size=32, rounds=8),
-    "resnet": Workload("resnet18", 375, clients_per_round=2, batch_size=32, rounds=3, tested=500),
+    "silo": Workload("lenet5", clients=10, clients_per_round=10, batch_size=64, rounds=8),
+    "device": Workload("lenet5", clients=1000, clients_per_round=100, batch_size=10, rounds=60),
+    "mlp": Workload("mlp", clients=100, clients_per_round=10, batch_size=10, rounds=60),
+    "skewed": Workload("lenet5", 20, clients_per_round=20, batch_size=32, rounds=8, alpha=0.1),
+    "own": Workload("own", clients=100, clients_per_round=10, batch_size=32, rounds=30),
+    "resnet": Workload("resnet18", 375, clients_per_round=2, batch_size=32, rounds=8, tested=500),
 }
 
 # Given a workload and an empty run folder, a system returns the command that trains into it.

@@ -23,7 +23,7 @@ METHODS = {
     "drdfl": ("drdfl", 1, {"rounds": 4}),
     "fedfbd": ("fedfbd", 1, {"rounds": 4}),
     "pkd": ("pkd", 4, {"rounds": 11, "method.warmup_rounds": 3, "method.expert_rounds": 4}),
-    "fedgraph": ("modelnet", 1, {"rounds": 7, "embedding": None, "data": {}}),
+    "fedgraph": ("modelnet", 1, {"rounds": 13, "embedding": None, "data": {}}),
 }
 WAYS = ("reference", 1), ("stacked", 1), ("stacked", 2)
 

@@ -29,7 +29,7 @@ LABELS = {
 PEERS = "flower", "pfl1", "pfl2"
 ONLY_ON = {"ray": "silo", "bfloat16": "resnet"}
 
-# fedloom writes a checkpoint about every 5 s, and its mean has to pay for some.
+# fedloom writes a checkpoint every 5 s or more, and its mean has to pay for some.
 SUSTAINED_SECONDS = 12
 SAMPLING_SHARE = 0.02
 FAR_BEHIND = 1.2

@@ -47,6 +47,7 @@ class ChainTrainer:
         self._targets, self._logits = torch.zeros(2, steps, outputs)
         self._factors = torch.zeros(steps, 7)
         """The optimiser's, and then what the gradients of dense layers are multiplied by."""
+        self._cleared: Rules | None = None
         self._schedule = lru_cache(maxsize=512)(self._scheduled)
 
     def serves(self, fit: Fit) -> bool:
@@ -72,7 +73,9 @@ class ChainTrainer:
                         trees[tree][name].zero_()
         rules = tuple((n, Rule.of(train, n in fit.anchor, n in fit.offset)) for n in names)
         direct = not any(any(rule) for _, rule in rules)
-        for link in self._links:
+        # A step clears the gradients that it uses. Other rules may have left some behind.
+        cleared, self._cleared = self._cleared == rules, None
+        for link in () if cleared else self._links:
             for name in link.stepped(self._setting(1, rules, direct)):
                 trees["gradients"][name].zero_()
         noise, loss = Noise(order.key, torch.device("cpu")), 0.0
@@ -89,6 +92,7 @@ class ChainTrainer:
                 schedule = self._schedule(size, rules, direct, self._feeder.load(block, count))
                 loss += self._run(schedule, block.y, count, noise)
                 steps += count
+        self._cleared = rules
         state = {m: trees[m].only(names).map(_copy) for m in moments_of(train)}
         trained = Weights({name: _copy(trees["weights"][name]) for name in fit.weights})
         taken = steps - earlier
