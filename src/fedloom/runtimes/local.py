@@ -5,6 +5,7 @@ a private pipe between a process and its own children. States and mail go as the
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import platform
@@ -106,12 +107,15 @@ def local_runtime(world: World, workers: int) -> Iterator[LocalRuntime]:
     """A GPU is driven by one worker, and so is a system that cannot fork."""
     keep_freed_memory()
     runtime = LocalRuntime(world)
+    # A full collection would walk all of PyTorch's objects, and copy their pages in every worker.
+    gc.freeze()
     try:
         forks = sys.platform != "win32" and not multiprocessing.current_process().daemon
         if world.device.type == "cpu" and forks:
             runtime.grow(workers)
         yield runtime
     finally:
+        gc.unfreeze()
         runtime.close()
 
 
