@@ -1,4 +1,4 @@
-"""Measures the costs that docs/scale.md works from, in whole runs with a million clients."""
+"""Measures the costs that docs/scale.md works from, in whole runs of up to a million clients."""
 
 import argparse
 import json
@@ -64,7 +64,7 @@ def measure(method: str, clients: int, rounds: int, data: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--one", nargs=2, metavar=("METHOD", "CLIENTS"), help="print one row")
     launch.add_data_option(parser)
     arguments = parser.parse_args()
@@ -73,7 +73,7 @@ def main() -> None:
         print(json.dumps(measure(method, int(clients), arguments.rounds, arguments.data)))
         return
     # Each run has a process of its own, for its peak memory.
-    cases = ("fedavg", "1000"), ("fedavg", "1000000"), ("fedper", "1000000")
+    cases = ("fedavg", "1000"), ("fedavg", "1000000"), ("fedper", "1000"), ("fedper", "10000")
     outputs = (subprocess.check_output([sys.executable, *sys.argv, "--one", *c]) for c in cases)
     header = [
         "Method",
