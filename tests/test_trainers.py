@@ -126,6 +126,12 @@ def test_ordinary_models_stack(network, optimizer):
     Bench(*NETWORKS[network]).check(OPTIMIZERS[optimizer])
 
 
+@pytest.fixture(params=["mapped", "alone"])
+def either_width(request, monkeypatch):
+    if request.param == "alone":
+        monkeypatch.setattr(stacked, "_FILLS_A_CORE", 0)
+
+
 def test_resnet18_stacks():
     bench = Bench(*built_in("resnet18", (3, 16, 16), width=3), sizes=(12, 8, 8, 1))
     bench.check({"epochs": 1, "lr": 0.001}, tolerance=2e-4)
@@ -195,6 +201,7 @@ def distil(model, batch, teacher, temperature):
 
 
 @pytest.mark.parametrize("network", ["mlp", "lenet5", "batchnorm images", "normalised"])
+@pytest.mark.usefixtures("either_width")
 def test_a_loss_with_a_frozen_teacher_and_features_stacks(network):
     bench = Bench(*NETWORKS[network])
     bench.check(
@@ -239,6 +246,7 @@ def masked(model, batch):
 
 
 @pytest.mark.parametrize("network", ["mlp", "lenet5"])
+@pytest.mark.usefixtures("either_width")
 def test_weights_that_are_computed_from_free_parameters_and_noise_stack(network):
     bench = Bench(*NETWORKS[network])
     initial = bench.model.initial * 3
@@ -269,6 +277,7 @@ def adversarial(model, batch):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.usefixtures("either_width")
 def test_several_modules_with_stopped_gradients_stack(optimizer):
     bench = Bench((7,), Modules)
     trained = bench.check(OPTIMIZERS[optimizer], lambda c: {"loss": adversarial})[0]
