@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import multiprocess
 import numpy as np
 import task
 import torch
@@ -117,6 +118,9 @@ def main() -> None:
         torch.distributed.barrier()
         # Gloo's threads sometimes abort the process while the interpreter shuts down.
         sys.stdout.flush()
+        # That exit would orphan the process in which pfl samples weighted clients.
+        for child in multiprocess.active_children():
+            child.kill()
         os._exit(0)
 
 
