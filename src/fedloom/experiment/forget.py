@@ -23,7 +23,7 @@ from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RECEIPT, RunFolder
 from fedloom.experiment.hosts import Host
 from fedloom.experiment.observer import Observer
-from fedloom.experiment.reopen import Reopened, reopen, save_recipe, with_present_files
+from fedloom.experiment.reopen import Present, Reopened, reopen, save_recipe, with_present_files
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.files import write_json
@@ -54,12 +54,12 @@ def forget(request: Request, out: Path, observer: Observer, host: Host) -> Run:
     if out.resolve().is_relative_to(source.path.resolve()):
         raise InputError("--out: choose a folder outside the source run, which is never changed")
     # Where the data is out of reach no mode can work, so none should be advised.
-    with_present_files(source.path, request.given, request.data)
+    present = with_present_files(source.path, request.given, request.data)
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
-    assembly, record = _without(request, client, old, forgotten is not None, host)
-    caveats = _caveats(request, client, assembly)
+    assembly, record = _without(request, present, client, old, forgotten is not None, host)
+    caveats = _caveats(request, present, client, assembly)
     record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
     folder = RunFolder(out)
     with folder.locked():
@@ -103,9 +103,9 @@ def _by_the_method(old: Reopened, client: str, mode: str) -> tuple[Forgotten, di
 
 
 def _without(
-    request: Request, client: str, old: Reopened, goes_on: bool, host: Host
+    request: Request, present: Present, client: str, old: Reopened, goes_on: bool, host: Host
 ) -> tuple[Assembly, dict[str, Any]]:
-    experiment, record, latest = with_present_files(request.source, request.given, request.data)
+    experiment, record, latest = present
     changes: dict[str, Any] = {
         "partition.withdrawn": [*experiment.partition.withdrawn, client],
         "rounds": old.progress.rounds,
@@ -138,9 +138,9 @@ def _without(
     }
 
 
-def _caveats(request: Request, client: str, assembly: Assembly) -> list[str]:
+def _caveats(request: Request, present: Present, client: str, assembly: Assembly) -> list[str]:
     """Refuses data that has changed, because other rows might then be the client's."""
-    experiment, record, _ = with_present_files(request.source, request.given, request.data)
+    experiment, record, _ = present
     world, details, found = assembly.world, Run(request.source).details, []
     dataset, clients = split_data(experiment, request.given.data)
     if dataset.digest() != record["digests"]["data"]:

@@ -29,6 +29,7 @@ from fedloom.keys import Key, seeded
 from fedloom.partitions.clients import Clients, find_clients
 
 _START = "start.safetensors"
+Present = tuple[Experiment, dict[str, Any], Experiment]
 
 
 def save_recipe(path: Path, experiment: Experiment, world: World) -> None:
@@ -124,9 +125,7 @@ def recorded(path: Path, given: Given) -> dict[str, Any]:
     return record
 
 
-def with_present_files(
-    path: Path, given: Given, source: str | None
-) -> tuple[Experiment, dict[str, Any], Experiment]:
+def with_present_files(path: Path, given: Given, source: str | None) -> Present:
     """The run's experiment with no starting weights, its record, and its latest settings."""
     record, latest = recorded(path, given), read_experiment(path / "experiment.toml")
     if (path / SITES).is_file() or "site" in Run(path).summary:
