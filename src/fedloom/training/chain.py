@@ -72,12 +72,13 @@ class ChainTrainer:
                     elif tree not in ("anchor", "offset"):
                         trees[tree][name].zero_()
         rules = tuple((n, Rule.of(train, n in fit.anchor, n in fit.offset)) for n in names)
-        direct = not any(any(rule) for _, rule in rules)
+        direct = _is_direct(rules)
         # A step clears the gradients that it uses. Other rules may have left some behind.
-        cleared, self._cleared = self._cleared == rules, None
-        for link in () if cleared else self._links:
-            for name in link.stepped(self._setting(1, rules, direct)):
+        if self._cleared != rules:
+            on = self._setting(1, rules)
+            for name in (name for link in self._links for name in link.stepped(on)):
                 trees["gradients"][name].zero_()
+        self._cleared = None
         noise, loss = Noise(order.key, torch.device("cpu")), 0.0
         steps = earlier = (fit.optimizer or {}).get("steps", 0)
         for epoch in range(train.epochs):
@@ -89,7 +90,7 @@ class ChainTrainer:
                 ]
                 self._factors.numpy()[:count] = [(*f, f[0] * scale if direct else 1) for f in own]
                 block = samples[start : start + size * count]
-                schedule = self._schedule(size, rules, direct, self._feeder.load(block, count))
+                schedule = self._schedule(size, rules, self._feeder.load(block, count))
                 loss += self._run(schedule, block.y, count, noise)
                 steps += count
         self._cleared = rules
@@ -110,12 +111,13 @@ class ChainTrainer:
         logits = self._logits[:steps, : size * outputs].reshape(-1, outputs)
         return float(self._task.losses(logits, y).sum()) / size
 
-    def _setting(self, size: int, rules: Rules, direct: bool) -> Setting:
+    def _setting(self, size: int, rules: Rules) -> Setting:
+        direct = _is_direct(rules)
         trees = self._trees["weights"], self._trees["gradients"]
         return Setting(size, self._ahead, *trees, dict(rules), direct, by_step(self._factors[:, 6]))
 
-    def _scheduled(self, size: int, rules: Rules, direct: bool, of_bytes: bool) -> Schedule:
-        on, links, by_name = self._setting(size, rules, direct), self._links, dict(rules)
+    def _scheduled(self, size: int, rules: Rules, of_bytes: bool) -> Schedule:
+        on, links, by_name = self._setting(size, rules), self._links, dict(rules)
         inputs: list[Argument] = [
             t.data_ptr() for t in (self._feeder.x, *(link.y for link in links))
         ]
@@ -142,11 +144,16 @@ class ChainTrainer:
     def _blocks(self, samples: Samples) -> Sequence[tuple[int, int, int]]:
         """An epoch as runs of steps: the first sample, the batch size and the step count."""
         size, ahead = self._batch_size, self._ahead
-        if not self._feeder.reads_in_place(samples):
+        if not self._feeder.in_place(samples):
             ahead = min(ahead, max(1, _READ_AHEAD // len(self._feeder.x)))
         full, last = batch_plan(len(samples), size, self._model)
         runs = [(step * size, size, min(ahead, full - step)) for step in range(0, full, ahead)]
         return runs + [(full * size, last, 1)] * bool(last)
+
+
+def _is_direct(rules: Rules) -> bool:
+    """Plain SGD, with nothing added to the gradients."""
+    return not any(any(rule) for _, rule in rules)
 
 
 def _trees_of(fit: Fit) -> dict[str, Mapping[str, Tensor]]:

@@ -5,7 +5,9 @@ import math
 import numpy as np
 import torch
 
+from fedloom.data.dataset import Array, Rows
 from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.training.kernels.elementwise import gathering_kernel
 from fedloom.training.kernels.operators import LANES
 from fedloom.training.kernels.schedule import Call
@@ -20,16 +22,17 @@ class Feeder:
         self._scaling = torch.zeros(2, shape[0], self.values // shape[0])
         self._scaled_by: object = None
 
-    def reads_in_place(self, samples: Samples) -> bool:
-        """The kernel trusts shapes and types."""
+    def in_place(self, samples: Samples) -> tuple[Array, Rows, Schema] | None:
+        """`Samples.stored`, if the kernel can read that. It trusts shapes and types."""
         if (stored := samples.stored()) is None:
-            return False
-        return stored[0].dtype in (np.uint8, np.float32) and stored[0].shape[1:] == self._shape
+            return None
+        fits = stored[0].dtype in (np.uint8, np.float32) and stored[0].shape[1:] == self._shape
+        return stored if fits else None
 
     def load(self, samples: Samples, steps: int) -> bool:
         """Make ready for steps on equal batches. Returns what `call` needs to know."""
         scaling: tuple[object, object] = 0, 1
-        if self.reads_in_place(samples) and (stored := samples.stored()):
+        if stored := self.in_place(samples):
             self._source, rows, schema = stored
             scaling = schema.mean or 0, schema.std or 1
         else:

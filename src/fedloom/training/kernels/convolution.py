@@ -12,7 +12,8 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any, Literal
 
-from fedloom.training.kernels.vectors import Array, Code, Kernel, Lanes, Rows, Value
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Array, Code, Lanes, Rows, Value
 from fedloom.training.kernels.winograd import SIDE, STEP
 
 Ending = Literal["", "relu", "pool"]

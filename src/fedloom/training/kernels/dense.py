@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from fedloom.training.kernels.vectors import Code, Kernel, Lanes, Value
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code, Lanes, Value
 
 
 def _samples(code: Code, first: Value, count: int) -> list[Value]:

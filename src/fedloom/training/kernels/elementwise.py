@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from fedloom.training.kernels.vectors import Code, Kernel
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code
 
 
 @cache

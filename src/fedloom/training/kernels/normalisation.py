@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from fedloom.training.kernels.vectors import Code, Kernel, Lanes, Value
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code, Lanes, Value
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from fedloom.training.kernels.vectors import Code, Kernel
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code
 from fedloom.training.requests import TrainSettings
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedloom.training.kernels.vectors import Code, Kernel, Value
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code, Value
 
 _DEPTH = 512
 """Terms at a time. A panel of this many rows stays in the cache."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedloom.training.kernels.vectors import Code, Kernel
+from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.vectors import Code
 
 _WIDTH = 18
 """A kernel's address, and room for the most arguments that any takes."""

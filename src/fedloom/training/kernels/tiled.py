@@ -8,8 +8,9 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+from fedloom.training.kernels.compiler import Kernel
 from fedloom.training.kernels.convolution import CORNERS, Shape, best, fill_planes, routed
-from fedloom.training.kernels.vectors import Array, Code, Kernel, Rows, Value
+from fedloom.training.kernels.vectors import Array, Code, Rows, Value
 from fedloom.training.kernels.winograd import INPUTS, KERNELS, OUTPUTS, SIDE, STEP, transformed
 
 _PLANES = list(product(range(SIDE), repeat=2))

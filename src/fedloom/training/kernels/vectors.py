@@ -1,29 +1,16 @@
-"""A few words in which to write loops over vector registers, and their compilation."""
+"""A few words in which to write loops over vector registers."""
 
-import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
+from llvmlite import ir
+
+from fedloom.training.kernels.compiler import Kernel, compiled
 
 Value = Any
 _FLOAT, _INDEX, _BYTE, _WORD = ir.FloatType(), ir.IntType(64), ir.IntType(8), ir.IntType(32)
-
-
-class Kernel(NamedTuple):
-    raw: Callable[..., None]
-    """Takes addresses in the place of tensors."""
-    address: int
-    numbers: int
-    engine: object
-    """It owns the machine code."""
-
-    def __call__(self, *arguments: Any) -> None:
-        arrays = arguments[self.numbers :]
-        assert all(array.is_contiguous() and array.is_cpu for array in arrays)
-        self.raw(*arguments[: self.numbers], *(array.data_ptr() for array in arrays))
 
 
 class Lanes(NamedTuple):
@@ -333,20 +320,4 @@ class Code:
     def compile(self) -> Kernel:
         self._entry.branch(self._body)
         self.emit.ret_void()
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_default_triple().create_target_machine(
-            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=2, jit=True
-        )
-        module = binding.parse_assembly(str(self._module))
-        # The loops are written as they should run. Full optimisation only takes longer.
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-        engine = binding.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        pointers = [ctypes.c_void_p] * len(self._pointers)
-        numbers = len(self.numbers)
-        address = engine.get_function_address("kernel")
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * numbers, *pointers)(address)
-        return Kernel(function, address, numbers, engine)
+        return compiled(str(self._module), len(self.numbers), len(self._pointers))

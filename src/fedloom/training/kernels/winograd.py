@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fedloom.training.kernels.compiler import Kernel
 from fedloom.training.kernels.products import multiply
-from fedloom.training.kernels.vectors import Code, Kernel, Value
+from fedloom.training.kernels.vectors import Code, Value
 
 Matrix = tuple[tuple[float, ...], ...]
 STEP, SIDE = 4, 6
