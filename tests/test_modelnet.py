@@ -188,7 +188,7 @@ def test_a_part_of_the_study_runs_on_small_data(tmp_path, part):
     # The survey trains nothing, and its permutation test has no power with a dozen clients.
     clients = 200 if part == "measures" else 12
     overrides |= {"partition.clients": clients, "partition.classes_per_client": 4}
-    options = {"data": tmp_path / "x.npz", "overrides": overrides, "workers": 1, "progress": False}
+    options = {"data": tmp_path / "x.npz", "overrides": overrides, "workers": 1}
     [found] = fedloom.reproduce("modelnet", tmp_path / "out", only=[part], **options).values()
     verdicts = {claim["text"]: claim["verdict"] for claim in found.summary["claims"]}
     claim, verdict = {

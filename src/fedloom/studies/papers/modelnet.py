@@ -146,11 +146,14 @@ def _zoos(experiment: Experiment, folder: Path, runner: Runner) -> Summary:
     private = experiment.zoo and "private" in experiment.zoo.release
     changes = [{"zoo.epsilon": epsilon} for epsilon in _EPSILONS] if private else [{}]
     found: list[list[Summary]] = []
+    runner.observer.plan(len(changes) * _SEEDS)
+    runner.observer.watch("accuracy")
     for place, own in enumerate(changes):
         found.append([])
         for seed in range(experiment.seed, experiment.seed + _SEEDS):
             out = folder / "runs" / f"{place}-seed-{seed}" if any(found) else folder
             settings = read_experiment(experiment, own | {"seed": seed})
+            runner.observer.next_run(f"zoo, seed {seed}")
             zoo = build(settings, runner.given, out, runner.observer, runner.host, restart=True)
             forms = audit_zoo(out, out / "audit").summary["forms"]
             found[-1].append(zoo.summary | {"forms": {form["name"]: form for form in forms}})
