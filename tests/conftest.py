@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from tiny_models import Lab
 
 from fedloom.cli import main
 
@@ -40,3 +41,9 @@ def quick_figures(request, monkeypatch):
     """Rendering a report's figures takes seconds, so only the tests that are marked do it."""
     if not request.node.get_closest_marker("renders"):
         monkeypatch.setattr("fedloom.report.page._save", lambda *_: {"png": "", "width": 1})
+
+
+@pytest.fixture
+def lab(tmp_path_factory, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDLOOM_DATA", str(tmp_path / "cache"))
+    return Lab(tmp_path_factory.getbasetemp() / "models", tmp_path)

@@ -29,6 +29,9 @@ SMALL = {
     "train": {"batch_size": 16, "lr": 0.1},
 }
 
+NEED_LORA = "ffa-lora", "fedsa-lora", "fedex-lora"
+"""These methods are tested on a pretrained model, in test_lora_rules.py."""
+
 SMALL_FILE = """\
 rounds = 2
 [data]

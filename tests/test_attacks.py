@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import engine_of, on_paper, points, run_small, small
+from support import NEED_LORA, engine_of, on_paper, points, run_small, small
 
 from fedloom import FedAvg, InputError
 from fedloom.engine.node import Node
@@ -67,7 +67,7 @@ def test_a_backdoors_success_is_measured_beside_chance(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in METHODS if name not in ("central", "glm", "cox")]
+    "name", [name for name in METHODS if name not in ("central", "glm", "cox", *NEED_LORA)]
 )
 def test_attacks_combine_with_every_method_or_are_refused(name):
     def fingerprint(attack):

@@ -5,6 +5,7 @@ from typing import ClassVar
 import pytest
 import torch
 import torch.nn.functional as F
+from support import NEED_LORA
 
 import fedloom
 from fedloom import Fit, InputError, Phase, Weights
@@ -18,7 +19,9 @@ from fedloom.methods import METHODS, FedAvg, HierFAvg
 from fedloom.training.trainer import Trainer
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if METHODS[name].needs_network])
+@pytest.mark.parametrize(
+    "name", [n for n in METHODS if METHODS[n].needs_network and n not in NEED_LORA]
+)
 @pytest.mark.slow
 def test_every_registered_method_conforms(name, capsys):
     fedloom.check_method(METHODS[name](), {"model.batch_norm": name == "fedbn"})

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import run_small, small
+from support import NEED_LORA, run_small, small
 from test_ids_and_dicts import FIELDS, IDS, LABELS, Bag, Named
 
 import fedloom
@@ -41,7 +41,9 @@ def numbers():
     return {"train": (x[:200], y[:200]), "test": (x[200:], y[200:])}
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in {*NEED_CLASSES, "cox"}])
+@pytest.mark.parametrize(
+    "name", [name for name in METHODS if name not in {*NEED_CLASSES, *NEED_LORA, "cox"}]
+)
 def test_a_method_that_needs_no_classes_learns_regression(tmp_path, name):
     settings = REGRESSION | OWN.get(name, {}) | {"method.name": name}
     run = run_small(tmp_path, settings, data=numbers())

@@ -119,15 +119,15 @@ def test_mapped_data_is_not_copied_into_each_worker(tmp_path, axes, selected):
     train = train[np.arange(100)] if selected else train
     world = replace(world, dataset=replace(world.dataset, train=train))
     for_ray, buffers = for_a_cluster(world, cloudpickle)
-    for data, apart in (for_ray, buffers), (for_this_machine(world, cloudpickle), ()):
+    for data, apart in (for_ray, buffers), (for_this_machine(world, cloudpickle, tmp_path), ()):
         assert len(data) < values.nbytes / 10
         inputs = pickle.loads(data, buffers=apart).dataset.train.inputs
         assert np.array_equal(inputs[:100], values[7:107].transpose(axes))
         assert np.shares_memory(inputs._array if selected else inputs, mapped) == bool(apart)
 
 
-def test_a_users_cached_property_reaches_the_workers():
+def test_a_users_cached_property_reaches_the_workers(tmp_path):
     world = small({"task.kind": f"{Path(__file__).parents[1]}/examples/ordinal.py:Ordinal"}).world
-    task = pickle.loads(for_this_machine(world, cloudpickle)).dataset.task
+    task = pickle.loads(for_this_machine(world, cloudpickle, tmp_path)).dataset.task
     vars(task).pop("metrics", None)
     assert list(task.metrics) == ["grade_error", "within_one"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 from consortium import PAPERS, SITES, run_locally, write_consortium
 from pytest import approx
-from support import Notes, ledger_of
+from support import NEED_LORA, Notes, ledger_of
 
 import fedloom
 from fedloom import InputError, RunError, Weights
@@ -93,7 +93,7 @@ def expect_same(ours, local):
             assert ours.summary[key] == approx(local.summary[key], abs=1e-4)
 
 
-NETWORKS = [name for name in METHODS if METHODS[name].needs_network]
+NETWORKS = [name for name in METHODS if METHODS[name].needs_network and name not in NEED_LORA]
 EVERY = [n if n in PAPERS else pytest.param(n, marks=pytest.mark.remote) for n in NETWORKS]
 
 

@@ -27,6 +27,7 @@ from fedloom.experiment.description.writing import (
     to_describe,
     write_description,
 )
+from fedloom.experiment.export_folder import export_folder
 from fedloom.experiment.file import ExperimentLike, read_experiment
 from fedloom.experiment.hosts import Host, RayHost
 from fedloom.experiment.observer import Observer
@@ -300,18 +301,22 @@ def predict(
     client: str | int | None = None,
     threshold: bool | None = None,
     site: str | None = None,
+    max_tokens: int = 100,
+    temperature: float = 0.0,
     model: nn.Module | None = None,
     method: Method | None = None,
     task: Task | None = None,
     parts: Sequence[Part] = (),
 ) -> predicting.Predictions:
-    """Label raw samples: a path, an array, a DataFrame or a data set.
+    """Label raw samples: a path, an array, a DataFrame, a data set or a list of texts.
 
     ``run`` may also be an exported ``.safetensors`` file. ``site`` says that a table is written
     as that site's is, under ``data.sites``. ``out`` is a folder for predicted masks.
     ``model`` and ``method`` are needed only if the run was given them as objects.
     ``threshold`` says whether the run's decision threshold gives the labels. By default it does
     if the experiment set a sensitivity or a specificity, or the file was exported with it.
+    A language model writes up to ``max_tokens`` after each text: at ``temperature`` 0 the
+    likeliest, and otherwise a seeded sample.
     """
     given = _given(None, model, method, task, parts=parts)
     if (path := _folder(run)).is_file():
@@ -326,7 +331,8 @@ def predict(
             raise InputError(f"--site: data.sites has no '{site}'. {suggest(site, sites)}")
         predictor = replace(predictor, data=predictor.data.at_site(site))
     inputs = Path(inputs) if isinstance(inputs, str) else inputs
-    return predicting.predict(predictor, inputs, None if out is None else Path(out))
+    masks = None if out is None else Path(out)
+    return predicting.predict(predictor, inputs, masks, max_tokens, temperature)
 
 
 def export(
@@ -335,6 +341,7 @@ def export(
     *,
     client: str | int | None = None,
     threshold: bool | None = None,
+    merge: bool = False,
     model: nn.Module | None = None,
     method: Method | None = None,
     task: Task | None = None,
@@ -343,9 +350,14 @@ def export(
     """Write the weights (``.safetensors``), or a program with its preprocessing (``.pt2``).
 
     ``threshold`` is as in `predict`. With it, a program returns ``label`` and ``probabilities``.
+    A pretrained model becomes a folder: an adapter for peft, or with ``merge`` a whole model.
     """
     finished = reopen(_folder(run), _given(None, model, method, task, parts=parts))
     trained = _trained(_folder(run), finished, client, threshold)
+    if trained.model.pretrained:
+        return export_folder(trained, finished.experiment.adapter, Path(out), merge)
+    if merge:
+        raise InputError("--merge: this is for a pretrained model's adapter, and the run has none")
     return exporting.export(trained, finished.experiment, Path(out))
 
 

@@ -19,7 +19,7 @@ _sources: dict[str, dict[Path, bytes]] = {}
 
 
 def names_a_file(name: str) -> bool:
-    return ":" in name or name.endswith(".py")
+    return (":" in name or name.endswith(".py")) and not name.strip().lower().startswith("hf:")
 
 
 def split_name(key: str, name: str) -> tuple[Path, str]:

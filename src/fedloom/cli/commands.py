@@ -299,8 +299,12 @@ def reproduce(
 def predict(
     folder: Annotated[Path, typer.Argument(help="A finished run, or an exported .safetensors.")],
     inputs: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="Samples, in a form like the training data's.")
-    ],
+        Path | None,
+        typer.Argument(metavar="INPUT", help="Samples, in a form like the training data's."),
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A text or a prompt, in place of INPUT. Repeat it.")
+    ] = None,
     client: Client = None,
     threshold: Threshold = None,
     site: Annotated[
@@ -309,10 +313,21 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="In segmentation, the folder for the masks.")
     ] = None,
+    max_tokens: Annotated[int, typer.Option(help="Of a language model's response.")] = 100,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest tokens.")] = 0.0,
 ) -> None:
-    """Predict new samples, as CSV: id, then the label and its probabilities, or each target."""
+    """Predict new samples, as CSV: id, then the label and probabilities, targets or response."""
+    if (inputs is None) == (not text):
+        raise fedloom.InputError("Give either INPUT or --text.")
     predictions = fedloom.predict(
-        folder, inputs, out=out, client=client, threshold=threshold, site=site
+        folder,
+        text or inputs,
+        out=out,
+        client=client,
+        threshold=threshold,
+        site=site,
+        max_tokens=max_tokens,
+        temperature=temperature,
     )
     for note in predictions.notes:
         print(printable(note), file=sys.stderr)
@@ -324,12 +339,21 @@ def predict(
 @app.command()
 def export(
     folder: Folder,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .safetensors or .pt2 file.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="PATH", help="A .safetensors or .pt2 file. For a pretrained model, a folder."
+        ),
+    ],
     client: Client = None,
     threshold: Threshold = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge the adapter into its base.")
+    ] = False,
 ) -> None:
     """Write the model so that it loads without fedloom."""
-    print(printable(f"Wrote {fedloom.export(folder, out, client=client, threshold=threshold)}"))
+    written = fedloom.export(folder, out, client=client, threshold=threshold, merge=merge)
+    print(printable(f"Wrote {written}"))
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """A data set in memory: raw arrays, and the schema that says what they mean."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -122,7 +123,8 @@ class Dataset:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.train.inputs.shape[1:]
+        """Tokens are stored only as wide as the longest text."""
+        return self.schema.shape or () if self.schema.vocabulary else self.train.inputs.shape[1:]
 
     @cached_property
     def task(self) -> Task:
@@ -156,13 +158,21 @@ class Dataset:
                     continue
                 digest.update(f"{array.dtype.str}{array.shape}".encode())
                 for rows in row_blocks(array):
-                    digest.update(np.ascontiguousarray(array[rows]).reshape(-1).view(np.uint8).data)
+                    digest.update(_content(array[rows]))
         return digest.hexdigest()
+
+
+def _content(array: Array) -> Any:
+    if array.dtype.kind == "O":
+        return json.dumps(array.tolist()).encode()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def task_of(schema: Schema, choice: Choice | None = None) -> Task:
     scaling = schema.target_mean or (0.0,), schema.target_std or (1.0,)
-    names = {"classes": schema.classes or (), "targets": schema.targets or ()}
+    names: dict[str, Any] = {"classes": schema.classes or (), "targets": schema.targets or ()}
+    if schema.task == "language-model":
+        names["vocabulary"] = schema.vocabulary or 0
     return (choice or Choice()).made(schema.task, scaling=scaling, extent=schema.extent, **names)
 
 

@@ -66,7 +66,7 @@ def huggingface_source(data: Any, settings: DataSettings) -> Source:
     origin = str(data) if isinstance(data, Path) else "data"
     whole = datasets.concatenate_datasets(list(splits.values()))
     which = np.repeat(list(splits), [len(part) for part in splits.values()])
-    label = settings.label or _label_column(whole)
+    label = settings.label or (None if settings.models_language else _label_column(whole))
     roles = {"labels": label, "groups": settings.group, "together": settings.keep_together}
     roles = {role: _column(whole, name) for role, name in roles.items() if isinstance(name, str)}
     if (column := input_column(whole, settings, roles.values())) is None:
@@ -118,8 +118,8 @@ def _is_plain(feature: Any) -> bool:
 
 def input_column(dataset: Any, settings: DataSettings, taken: Any = ()) -> str | None:
     """The column of images or of arrays. A data set with none is a table."""
-    if settings.image:
-        return _column(dataset, settings.image)
+    if settings.image or settings.texts:
+        return _column(dataset, settings.image) if settings.image else None
     skipped = {fold(name) for name in (*taken, *settings.ignore)}
     found = [
         name

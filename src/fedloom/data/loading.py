@@ -28,7 +28,7 @@ from fedloom.keys import Key
 from fedloom.settings import suggest
 
 _TABLE_KEYS = (
-    *("label", "time", "group", "keep_together", "split", "id", "image"),
+    *("label", "time", "group", "keep_together", "split", "id", "image", "text"),
     *("inputs", "ignore", "categorical", "test_by", "window"),
     *("rename", "recode", "scale", "sites"),
 )

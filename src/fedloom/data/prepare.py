@@ -118,10 +118,18 @@ def _with_numbers(source: Source, settings: DataSettings) -> _Read:
     return splits, {"classes": None, "targets": targets, "task": "regression"} | scaling, []
 
 
+def _with_texts(source: Source, settings: DataSettings) -> _Read:
+    """The targets follow from the text, once it has become tokens."""
+    if not settings.texts:
+        raise InputError("data.text: a language model learns from a table's text. Name its column")
+    return source.splits, {"task": "language-model"}, []
+
+
 _READERS: dict[str | None, Callable[[Source, DataSettings], _Read]] = {
     "regression": _with_numbers,
     "survival": with_times,
     "segmentation": with_masks,
+    "language-model": _with_texts,
 }
 
 
@@ -247,7 +255,8 @@ def _agreed(dataset: Dataset, declared: Schema) -> Schema:
         theirs, ours = getattr(declared, name), getattr(found, name)
         if theirs is not None and theirs != ours:
             raise InputError(f"data.schema.{name}: {theirs} is declared, but the data has {ours}")
-    dtype = dataset.train.inputs.dtype
+    if declared.is_text != ((dtype := dataset.train.inputs.dtype).kind == "O"):
+        raise InputError("data.schema.dtype: text goes with data.text. Name the column there")
     fields = declared.fields or fields_of(dtype)
     check_fields("data.schema.fields", dtype, fields)
     if fields:

@@ -39,7 +39,7 @@ def review(dataset: Dataset, settings: DataSettings) -> list[str]:
     for column in dataset.schema.columns or ():
         found += _lookalikes(f"categories of '{column.name}'", column.categories or (), None)
     found += _of_targets(dataset, settings)
-    if len(dataset.shape) == 1:
+    if len(dataset.shape) == 1 and not settings.texts:
         found += _of_inputs(dataset, settings, single)
     elif dataset.train.spans:
         # The search for leaks needs independent samples, and windows overlap.

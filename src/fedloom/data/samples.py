@@ -14,6 +14,7 @@ from fedloom.data.dataset import Array, Rows, Split, task_of
 from fedloom.data.fields import Fields
 from fedloom.data.labels import rows_by_name
 from fedloom.data.schema import Schema
+from fedloom.data.text import lengths, next_tokens, token_fields
 from fedloom.keys import Key
 
 
@@ -52,7 +53,9 @@ class Samples:
 
     @property
     def y(self) -> Tensor:
-        """The targets: class numbers, rows of 0 and 1, masks, or numbers as the loss sees them."""
+        """The targets: class numbers, rows of 0 and 1, masks, next tokens, or scaled numbers."""
+        if self._schema.task == "language-model":
+            return next_tokens(self.raw, self.raw_y)
         return self._as_targets(self._split.labels)
 
     @property
@@ -94,6 +97,12 @@ class Samples:
     def batches(self, size: int) -> Iterator["Samples"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def by_length_order(self) -> Rows:
+        """For text, from the shortest to the longest, so that batches need little padding."""
+        if not self._schema.vocabulary:
+            return np.arange(len(self))
+        return np.argsort(lengths(self.raw), kind="stable")
+
     def rows_by_group(self) -> list[Rows]:
         """The positions of each group's samples. Without groups, all are one."""
         if (groups := self._split.groups) is None:
@@ -132,6 +141,8 @@ class Samples:
 
 def scale(raw: Array, schema: Schema) -> Any:
     """(raw - mean) / std as a new float32 tensor. The conversion comes first: float16 overflows."""
+    if schema.vocabulary:
+        return token_fields(raw)
     if schema.fields:
         own = {
             name: raw[name].astype(each.dtype, order="C") for name, each in schema.fields.items()

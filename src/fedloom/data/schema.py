@@ -79,9 +79,9 @@ class Schema(Settings):
     target_mean: tuple[float, ...] | None = None
     target_std: tuple[PositiveFloat, ...] | None = None
     """With target_mean, standardises the targets for training: one value, or one for each."""
-    dtype: Literal["float32", "float64", "int64"] | None = None
+    dtype: Literal["float32", "float64", "int64", "text"] | None = None
     """int64 inputs are ids, and are never scaled. By default they are if the model embeds them.
-    float64 keeps a table's exact values until they have been scaled."""
+    float64 keeps a table's exact values until they have been scaled. data.text sets text."""
     fields: dict[str, InputField] | None = None
     """For a dict of inputs, the shape and the type of each."""
     step: PositiveFloat | None = None
@@ -91,6 +91,14 @@ class Schema(Settings):
     """What masks hold for each class: a number, a colour such as "#ff0000", or "*" for the rest."""
     mask_ignore: int | str | None = None
     """What masks hold for a pixel that has no label."""
+    vocabulary: PositiveInt | None = None
+    """Set once text has become tokens: how many the tokeniser has."""
+    features_of: "Schema | None" = None
+    """Set by adapter.kind = "head": the samples that the inputs are frozen features of."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == "text"
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -99,8 +107,8 @@ class Schema(Settings):
 
     @property
     def keeps_types(self) -> bool:
-        """Whether the inputs are ids or a dict, which reach the model unscaled."""
-        return self.dtype == "int64" or bool(self.fields)
+        """Whether the inputs are ids, text or a dict, which reach the model unscaled."""
+        return self.dtype in ("int64", "text") or bool(self.fields)
 
     @property
     def scales(self) -> bool:
@@ -110,7 +118,8 @@ class Schema(Settings):
     @model_validator(mode="before")
     @classmethod
     def _unscaled(cls, table: Any) -> Any:
-        if isinstance(table, dict) and (table.get("dtype") == "int64" or table.get("fields")):
+        ids = isinstance(table, dict) and table.get("dtype") in ("int64", "text")
+        if ids or (isinstance(table, dict) and table.get("fields")):
             implied = {"mean": (0,), "std": (1,)} | ({"shape": ()} if table.get("fields") else {})
             return table | {key: own for key, own in implied.items() if table.get(key) is None}
         return table

@@ -57,6 +57,12 @@ class DataSettings(Settings):
     """A column that names the row. It is no input, and predict prints it."""
     image: str | None = None
     """A column of image files, relative to the table. They are then the only input."""
+    text: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """A column of text, or several, which an empty line joins. It is then the only input."""
+    response: str | None = None
+    """The column that a language model learns to write when data.text is its prompt."""
+    max_length: Annotated[int, Field(ge=4, le=1 << 20)] | None = None
+    """Texts are cut to this many tokens. By default 512, or less if the model reads less."""
     inputs: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The only columns that are inputs, in place of ignore."""
     ignore: tuple[str, ...] = ()
@@ -100,6 +106,14 @@ class DataSettings(Settings):
         return (self.label,) if isinstance(self.label, str) else self.label or ()
 
     @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.text] if isinstance(self.text, str) else self.text or ()))
+
+    @property
+    def models_language(self) -> bool:
+        return self.declared.task == "language-model"
+
+    @property
     def numeric_labels(self) -> bool:
         return self.declared.names_key == "targets"
 
@@ -110,9 +124,10 @@ class DataSettings(Settings):
 
     def named_columns(self) -> list[tuple[str, str]]:
         """Each column that the settings keep out of the inputs, with its key."""
-        keys = "time", "event", "group", "keep_together", "split", "id", "image"
+        keys = "time", "event", "group", "keep_together", "split", "id", "image", "response"
         return [
             *((name, "data.label") for name in self.labels if not self.time),
+            *((name, "data.text") for name in self.texts),
             *((name, f"data.{key}") for key in keys if (name := getattr(self, key))),
             *(self.window.named_columns() if self.window else ()),
             *((name, "data.ignore") for name in self.ignore),
@@ -159,6 +174,28 @@ class DataSettings(Settings):
             raise key_error("time", f"{problem}. Run `fedloom init` again with this setting")
         return table | {"schema": schema | {"task": "survival"}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _text(cls, table: Any) -> Any:
+        """A column of text says what the inputs are, and one of responses what the task is."""
+        if not isinstance(table, dict) or not (table.get("text") or table.get("response")):
+            return table
+        if not table.get("text"):
+            raise key_error("text", "data.response needs a column of prompts. Name it here")
+        if not isinstance(schema := table.get("schema", {}), dict):
+            return table
+        implied = {"dtype": "text", "shape": (2,)}
+        implied |= {"task": "language-model"} if table.get("response") else {}
+        if schema.get("columns") or schema.get("task") not in (
+            None,
+            implied.get("task", schema.get("task")),
+        ):
+            problem = (
+                "data.schema was written without it. Run `fedloom init` again with this setting"
+            )
+            raise key_error("response" if table.get("response") else "text", problem)
+        return table | {"schema": schema | implied}
+
     @field_validator("inputs", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
@@ -177,6 +214,13 @@ class DataSettings(Settings):
             )
         if self.window and self.image:
             raise key_error("window", "windows are of numbers and categories, not of data.image")
+        for key in ("window", "image", "inputs") if self.texts else ():
+            if getattr(self, key):
+                raise key_error(key, "with data.text, the text is the only input. Remove one")
+        for name in (name for name in self.labels if bare(name) in map(bare, self.texts)):
+            raise key_error("text", f"'{name}' is also the label, which it would give away")
+        if self.response and bare(self.response) in map(bare, self.texts):
+            raise key_error("response", "this is also in data.text, which would give it away")
         if self.inputs and self.image:
             raise key_error("inputs", "with data.image, the images are the only input. Remove one")
         return self

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from fedloom.data import huggingface
@@ -22,6 +23,7 @@ from fedloom.data.pairs import without_masks
 from fedloom.data.prepare import check_finite
 from fedloom.data.schema import Schema
 from fedloom.data.settings import DataSettings
+from fedloom.data.text import as_texts
 from fedloom.errors import InputError
 
 
@@ -40,6 +42,8 @@ def read_unlabelled(data: Any, settings: DataSettings, schema: Schema) -> Unlabe
     what = str(data) if isinstance(data, Path) else "the input"
     if isinstance(data, Path) and not data.exists():
         raise InputError(f"There is no file or folder {data}")
+    if schema.is_text and isinstance(data, list | tuple | np.ndarray):
+        return _texts(list(data))
     if is_huggingface(data):
         splits = huggingface.splits_of(data)
         dataset = splits.get("test", next(iter(splits.values())))
@@ -48,11 +52,13 @@ def read_unlabelled(data: Any, settings: DataSettings, schema: Schema) -> Unlabe
         data = huggingface.as_frame(dataset)
     if isinstance(data, Path) and data.suffix.lower() in SUFFIXES and data.is_file():
         return _images([data], data.parent, schema, ())
-    if is_table(data) and (schema.columns is not None or settings.image):
+    if is_table(data) and (schema.columns is not None or settings.image or settings.texts):
         from fedloom.data.tables import table_inputs
 
         ids, inputs, notes = table_inputs(data, settings, schema)
         return Unlabelled(inputs, ids, notes)
+    if schema.is_text:
+        raise InputError(f"{what} is not text. Give a table with its column, or a list of strings")
     if schema.columns is not None or is_table(data):
         learnt = "a table" if schema.columns is not None else f"samples of shape {schema.shape}"
         raise InputError(f"{what} is another kind of data: this model learnt from {learnt}")
@@ -71,6 +77,12 @@ def read_unlabelled(data: Any, settings: DataSettings, schema: Schema) -> Unlabe
     images, notes = image_files(data)
     images, skipped = without_masks(images, data) if schema.extent else (images, ())
     return _images(images, data, schema, notes + skipped)
+
+
+def _texts(given: list[Any]) -> Unlabelled:
+    for row in (row for row, text in enumerate(given) if not isinstance(text, str)):
+        raise InputError(f"This model reads text, and item {row} is a {type(given[row]).__name__}")
+    return Unlabelled(as_texts([text.strip().replace("\r\n", "\n") for text in given]))
 
 
 def _images(files: list[Path], root: Path, schema: Schema, notes: tuple[str, ...]) -> Unlabelled:

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from fedloom.files import write_atomically
 
 CHUNK = 256
 """Images in a file, which is the most that a stopped pass loses."""
+_LARGE_CHUNK = 1024
 
 
 def embed(backbone: Backbone, split: Split, rows: Rows, bits: int) -> Array:
@@ -30,13 +31,29 @@ def embed(backbone: Backbone, split: Split, rows: Rows, bits: int) -> Array:
     )
     # Small images leave the time to reading the weights, which a larger batch shares.
     batch_size = 64 if backbone.size <= 64 else 8
-    for start in _told(range(0, len(missing), CHUNK), len(missing), backbone):
+    title = f"Embedding {len(missing):,} images at {backbone.size} x {backbone.size}"
+    for start in _told(range(0, len(missing), CHUNK), title):
         names, chosen = zip(*missing[start : start + CHUNK], strict=True)
         pixels = torch.from_numpy(np.asarray(split.inputs[np.array(chosen)]).astype(np.float32))
         batches = (pixels / (2**bits - 1)).split(batch_size)
         vectors = torch.cat([backbone(batch) for batch in batches]).numpy()
         _save(folder, b"".join(names), vectors)
         found.update(zip(names, vectors, strict=True))
+    return np.stack([found[key] for key in keys])
+
+
+def computed_once(
+    identity: str, of_rows: Callable[[slice], Array], count: int, title: str
+) -> Array:
+    """Vectors that depend on their batch in the last bits, so only the same chunks are reused."""
+    folder = data_folder() / "embeddings" / identity[:32]
+    keys = [row.to_bytes(16) for row in range(count)]
+    found = dict(_cached(folder, set(keys)))
+    lacking = next((row for row, key in enumerate(keys) if key not in found), count)
+    for start in _told(range(lacking, count, _LARGE_CHUNK), title):
+        vectors = of_rows(rows := slice(start, start + _LARGE_CHUNK))
+        _save(folder, b"".join(keys[rows]), vectors)
+        found.update(zip(keys[rows], vectors, strict=True))
     return np.stack([found[key] for key in keys])
 
 
@@ -70,8 +87,7 @@ def _save(folder: Path, keys: bytes, vectors: Array) -> None:
         ) from None
 
 
-def _told(starts: range, total: int, backbone: Backbone) -> Iterator[int]:
-    title = f"Embedding {total:,} images at {backbone.size} x {backbone.size}"
+def _told(starts: range, title: str) -> Iterator[int]:
     if starts and sys.stderr.isatty():
         yield from track(starts, title, console=Console(stderr=True))
         return

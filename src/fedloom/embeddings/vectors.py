@@ -39,6 +39,8 @@ def class_means(dataset: Dataset, settings: EmbeddingSettings, second: str | Non
     elif is_a_model(source):
         bits = _bits(key, dataset.schema)
         vectors = embed(Backbone(key, source, settings.size), train, rows, bits)
+    elif dataset.schema.is_text:
+        raise InputError(f"{key}: for text, name an .npz file of your own embeddings")
     else:
         vectors = np.nan_to_num(np.asarray(train.inputs[rows]).reshape(len(rows), -1))
     pieces = np.split(vectors, np.cumsum([len(each) for each in chosen])[:-1])

@@ -19,7 +19,7 @@ from fedloom.engine.topology import Topology
 from fedloom.keys import Key
 from fedloom.models.model import Model
 from fedloom.partitions.clients import Clients
-from fedloom.training.reference import forward_batch
+from fedloom.training.reference import forward_batch, joined
 from fedloom.training.requests import TrainSettings
 from fedloom.training.trainer import Trainer
 
@@ -104,9 +104,10 @@ class Environment:
         module = module.to(self.device)
         quick = self.train.trainer == "stacked" and len(samples) >= _WORTH_LOWERING
         quick = quick and not isinstance(module, NonModule)
-        batches = samples.batches(forward_batch(self.dataset.task)) if samples else [samples]
+        size = forward_batch(self.dataset.task, self.model.heavy)
+        batches = samples.batches(size) if samples else [samples]
         with torch.no_grad(), self.trainer.quickened(module) if quick else nullcontext():
-            return torch.cat([module(batch.x.to(self.device)).float().cpu() for batch in batches])
+            return joined([module(batch.x.to(self.device)).float().cpu() for batch in batches])
 
     def acting(self, hook: str, channel: Channel) -> list[Any]:
         """The parts that have this hook, and accept the channel."""

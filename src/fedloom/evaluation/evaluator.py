@@ -200,7 +200,8 @@ class Evaluator:
     def _one(self, models: list[Owner], held: Held, wanted: Iterable[str]) -> Scores:
         world, task, [server], names = self._world, self._task, models, tuple(wanted)
         count = len(held_samples(world, held))
-        step = _SAMPLES_IN_A_JOB if task.per_sample and task.outputs <= MANY_OUTPUTS else count
+        apart = task.per_sample and (task.vocabulary or task.outputs <= MANY_OUTPUTS)
+        step = _SAMPLES_IN_A_JOB if apart else count
         pieces = [
             (server, held, slice(at, at + step), step == count) for at in range(0, count, step)
         ]

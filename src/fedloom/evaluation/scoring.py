@@ -32,11 +32,11 @@ def score(
     """``whole`` promises that no other samples' statistics will be added to these."""
     task: Any = world.dataset.task
     rows = max(1, _OUTPUTS_AT_ONCE // task.outputs if task.outputs > MANY_OUTPUTS else len(samples))
-    size = forward_batch(task)
-    rows = size if task.extent else rows
+    size = forward_batch(task, world.model.heavy)
+    rows = size if task.extent or task.vocabulary else rows
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        for some in samples.batches(size * -(-rows // size)):
+        for some in samples[samples.by_length_order()].batches(size * -(-rows // size)):
             output = logits_of(predictor, some, world)
             if classes is not None:
                 output = output.nan_to_num()

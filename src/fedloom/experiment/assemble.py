@@ -29,6 +29,8 @@ from fedloom.experiment.settings import TUNING_KEYS, Experiment, flattened
 from fedloom.keys import Key
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
+from fedloom.models.hub.files import find_base
+from fedloom.models.hub.settings import PREFIX
 from fedloom.models.state import plain_attributes
 from fedloom.partitions.clients import Clients
 from fedloom.settings import look_up, parse
@@ -79,8 +81,6 @@ def assemble(
     place = choose_device(device, fallback.append)
     dataset, clients = split or split_data(experiment, given.data, given.choice(experiment))
     experiment = _with_metric(experiment, dataset.task, chose_metric)
-    if dataset.choice not in (None, Choice()):
-        try_out(dataset.task, Samples.of(dataset.train, dataset.schema).y)
     cohort = experiment.clients_per_round
     count = len(clients.roster)
     if cohort and cohort > count:
@@ -96,6 +96,8 @@ def assemble(
         topology = topology.model_copy(update={"graph": links})
     experiment = experiment.model_copy(update={"partition": partition, "topology": topology})
     world = replace(make_world(experiment, method, given, dataset, clients), device=place)
+    if dataset.choice not in (None, Choice()):
+        try_out(world.dataset.task, Samples.of(world.dataset.train, world.dataset.schema).y)
     notes = [note for each in world.actors for note in each.review(Net(world, START, None))]
     if experiment.train.precision == "bfloat16" and place.type == "cpu" and not _has_bfloat16():
         notes.append("This processor has no bfloat16 arithmetic, so train.precision slows it down.")
@@ -227,6 +229,11 @@ def _completed(experiment: Experiment, given: Given, method: Method) -> Experime
             include=set(type(experiment.model).model_fields) - {"name"}
         )
         table["model"] = {"name": f"<{type(given.model).__name__}>"} | head
+    elif experiment.model.pretrained:
+        base = find_base(experiment.model, frozen=experiment.adapter is not None)
+        table["model"] |= {"name": PREFIX + base.source} | base.settings.model_dump(
+            exclude_none=True
+        )
     elif not usercode.names_a_file(experiment.model.name):
         options = experiment.model.architecture().model_dump(mode="json")
         table["model"] |= {"name": _plain(experiment.model.name)} | options

@@ -3,7 +3,7 @@
 import io
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,14 @@ from fedloom.settings import parse
 from fedloom.tasks.choice import TASKS, TaskSettings, chosen
 from fedloom.tasks.task import Task
 
-FORMAT = 4
-"""Format 2 names a task of the user's own, 3 holds masks as counts, and 4 a decision threshold."""
+FORMAT = 5
+"""Format 2 names a task of the user's own, 3 holds masks as counts, 4 a decision threshold, and 5
+a model of text."""
 _MARK = "fedloom_model_format"
 _READING = {
     *("id", "image", "label", "time", "event", "missing", "separator", "decimal"),
     *("header", "header_line", "sheet", "encoding", "rename", "recode", "scale", "sites"),
+    *("text", "response", "max_length"),
 }
 _WINDOWING = {"window", "group", "keep_together"}
 
@@ -52,6 +54,8 @@ class TrainedModel:
     masked: Masked | None = None
     """The same model in its compact form, if it has one."""
     threshold: Threshold | None = None
+    model: ModelSettings = field(default_factory=ModelSettings)
+    """Which tokeniser and which base it has."""
 
 
 class _Program(nn.Module):
@@ -97,6 +101,8 @@ def export(trained: TrainedModel, experiment: Experiment, out: Path) -> Path:
     suffix = out.suffix.lower()
     if suffix not in (".safetensors", ".pt2"):
         raise InputError("--out: end it in .safetensors for the weights, or in .pt2 for a program")
+    if suffix == ".pt2" and trained.schema.is_text:
+        raise InputError("--out: a program cannot read text. End the name in .safetensors")
     if suffix == ".safetensors":
         content = _as_safetensors(trained, experiment)
     else:
@@ -153,15 +159,16 @@ def _as_safetensors(trained: TrainedModel, experiment: Experiment) -> bytes:
     if type(trained.task) not in TASKS.values():
         metadata |= {_MARK: "2", "task": trained.task.name}
     decides = trained.threshold and {_MARK: "4", "threshold": trained.threshold.model_dump_json()}
+    decides = (decides or {}) | ({_MARK: "5"} if trained.schema.is_text else {})
     if (masked := trained.masked) is None:
         metadata["outline"] = json.dumps(outline_of(trained.module))
         if '"own"' in metadata["outline"] and experiment.method.name in METHODS:
             metadata["method"] = experiment.method.name
-        return sealed(tensors_of(trained.module), metadata | (decides or {}))
+        return sealed(tensors_of(trained.module), metadata | decides)
     metadata |= {"mask_seed": str(masked.seed), "mask_gain": repr(masked.gain)}
     if masked.votes:
         metadata |= {_MARK: "3", "mask_votes": json.dumps(masked.votes)}
-    return sealed(masked.packed(), metadata | (decides or {}))
+    return sealed(masked.packed(), metadata | decides)
 
 
 def read_exported(
@@ -195,7 +202,7 @@ def read_exported(
         )
     shape, outputs = schema.shape or (), task.outputs
     with seeded(Key()):
-        module = settings.build(shape, outputs) if module is None else module
+        module = settings.build(shape, outputs, bool(task.vocabulary)) if module is None else module
         model = Model(module, shape, outputs, None, task, schema)
     try:
         if "mask_seed" in metadata:

@@ -16,6 +16,7 @@ from fedloom.engine.graphs import names_a_graph_file
 from fedloom.errors import InputError
 from fedloom.experiment.code import rename_files
 from fedloom.experiment.settings import Experiment
+from fedloom.models.hub.settings import in_folder, source_of
 from fedloom.models.pretrained import names_a_path
 from fedloom.settings import parse
 
@@ -181,6 +182,8 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
                 else file
                 for site, file in value.items()
             }
+        if isinstance(value, str) and dotted == "model.name" and source_of(value):
+            return in_folder(value, folder)
         if isinstance(value, Path) or (isinstance(value, str) and value and is_path[dotted](value)):
             return str((folder / Path(value).expanduser()).absolute())
         return value

@@ -80,6 +80,8 @@ def comparable(table: dict[str, Any]) -> dict[str, Any]:
     table = copy.deepcopy(table)
     rename_files(table, lambda _, name: PurePath(name).name)
     settings = flattened(table)
+    if "model.sha256" in settings:
+        settings["model.name"] = PurePath(settings["model.name"]).name
     free = set(_FREE).difference(*(keys for key, keys in _READS.items() if key in settings))
     return {
         key: value

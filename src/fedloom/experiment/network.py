@@ -9,35 +9,30 @@ from fedloom import usercode
 from fedloom.data.dataset import Dataset
 from fedloom.engine.method import Method
 from fedloom.errors import InputError
+from fedloom.experiment.encoding import encoded
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key, seeded
+from fedloom.models.catalogue import Linear
+from fedloom.models.hub.files import find_base
+from fedloom.models.hub.network import pretrained
 from fedloom.models.ids import are_whole, check_ids, example_ids, lookups
 from fedloom.models.model import Model
 from fedloom.models.pretrained import starting_weights
-from fedloom.models.review import review
+from fedloom.models.review import check_causal, review
 
 
 def make_model(
     experiment: Experiment, method: Method, module: nn.Module | None, dataset: Dataset
 ) -> tuple[Model, Dataset]:
     """The data set gains the type of its inputs, and the notes on the network."""
-    key, settings, task = Key()(experiment.seed), experiment.model, dataset.task
-    shape, outputs = dataset.shape, task.outputs
+    key, settings = Key()(experiment.seed), experiment.model
     own = module is not None or usercode.names_a_file(settings.name)
-    if dataset.schema.keeps_types and not own:
-        raise InputError(
-            f"model.name: {settings.name} takes measurements, and the inputs are "
-            f"{'a dict' if dataset.schema.fields else 'ids'}. Give a network of your own."
-        )
-    if not own and method.needs_network and settings.architecture().segments != bool(task.extent):
-        raise InputError(
-            f"model.name: {settings.name} gives one output for a whole image, and the labels are "
-            'masks. Set model.name = "unet", or give a network of your own.'
-            if task.extent
-            else f"model.name: {settings.name} is for segmentation, and the data has no masks"
-        )
+    _check_suits(experiment, method, module, dataset)
+    dataset = encoded(dataset, experiment)
+    task, shape, outputs = dataset.task, dataset.shape, dataset.task.outputs
     with seeded(key("model")):
-        module = settings.build(shape, outputs) if module is None else module
+        if module is None:
+            module, dataset = _built(experiment, dataset)
         if own and settings.find_ids and not (dataset.schema.dtype or dataset.schema.fields):
             dataset = _with_type(module, dataset)
         schema, notes = dataset.schema, _on_inputs(experiment, dataset)
@@ -47,19 +42,76 @@ def make_model(
         if own and len(dataset.train):
             check_ids(model.build(), dataset.splits, schema)
             notes += review(module, model, task.takes_logits)
+        if task.vocabulary:
+            check_causal(model)
         if settings.weights is not None:
             weights, adapted = starting_weights(settings.weights, model)
             model, notes = model.starting_at(weights), notes + adapted
         if (network := method.network(model, key("common"))) is not None:
             model = Model(network, shape, outputs, None, task, schema)
-    if not settings.send_frozen and (model := model.without_frozen()).frozen:
-        count, every = (sum(map(torch.numel, w.values())) for w in (model.frozen, model.start))
+    model = model if settings.send_frozen else model.without_frozen()
+    if frozen := model.frozen.without(model.base):
+        count, every = (sum(map(torch.numel, w.values())) for w in (frozen, model.start))
         notes.append(f"{count:,} of the model's {every:,} weights are frozen, and are never sent.")
     if model.batch_norms and model.buffers and experiment.train.batch_size == 1:
         notes.append("With train.batch_size = 1, BatchNorm keeps its starting statistics.")
     if not model.parameters:
         raise InputError("model: it has no parameters to train")
     return model, replace(dataset, notes=(*dataset.notes, *notes))
+
+
+def _check_suits(
+    experiment: Experiment, method: Method, module: nn.Module | None, dataset: Dataset
+) -> None:
+    settings, schema = experiment.model, dataset.schema
+    if experiment.adapter and not settings.pretrained:
+        raise InputError(
+            "adapter: this is for a pretrained model, such as model.name = "
+            '"hf:sentence-transformers/all-MiniLM-L6-v2". Otherwise, remove the table.'
+        )
+    features = experiment.embedding and experiment.embedding.features
+    if settings.pretrained and (settings.weights or settings.head or features):
+        raise InputError(
+            "model.name: a pretrained model has its own weights, head and features. Remove "
+            "model.weights, model.head and embedding.features."
+        )
+    if experiment.train.micro_batch_size and not dataset.task.per_sample:
+        raise InputError("train.micro_batch_size: this task's loss needs a whole batch. Remove it")
+    if schema.is_text and type(module).__module__.startswith(("transformers.", "peft.")):
+        raise InputError('model: it needs its tokeniser, so name it as model.name = "hf:NAME"')
+    if module is not None or usercode.names_a_file(settings.name) or settings.pretrained:
+        return
+    if schema.is_text != settings.architecture().reads_text:
+        raise InputError(
+            f"model.name: {settings.name} takes measurements, and the inputs are text. Choose "
+            "lstm, or a pretrained model such as hf:sentence-transformers/all-MiniLM-L6-v2."
+            if schema.is_text
+            else f"model.name: {settings.name} reads text. Name a table's column in data.text"
+        )
+    if schema.keeps_types and not schema.is_text:
+        raise InputError(
+            f"model.name: {settings.name} takes measurements, and the inputs are "
+            f"{'a dict' if schema.fields else 'ids'}. Give a network of your own."
+        )
+    if method.needs_network and settings.architecture().segments != bool(schema.extent):
+        raise InputError(
+            f"model.name: {settings.name} gives one output for a whole image, and the labels are "
+            'masks. Set model.name = "unet", or give a network of your own.'
+            if schema.extent
+            else f"model.name: {settings.name} is for segmentation, and the data has no masks"
+        )
+
+
+def _built(experiment: Experiment, dataset: Dataset) -> tuple[nn.Module, Dataset]:
+    settings, task = experiment.model, dataset.task
+    if experiment.trains_head_alone:
+        return Linear().build(dataset.shape, task.outputs), dataset
+    if not settings.pretrained:
+        return settings.build(dataset.shape, task.outputs, bool(task.vocabulary)), dataset
+    module, notes = pretrained(
+        find_base(settings), dataset.schema, task.outputs, experiment.adapter
+    )
+    return module, replace(dataset, notes=(*dataset.notes, *notes))
 
 
 def _with_type(module: nn.Module, dataset: Dataset) -> Dataset:
@@ -97,6 +149,8 @@ def _on_inputs(experiment: Experiment, dataset: Dataset) -> list[str]:
         raise InputError("data.augment: this is for images, and the inputs are ids")
     if experiment.attack and experiment.attack.kind == "backdoor":
         raise InputError("attack.kind: a backdoor's trigger is for measurements, not ids or a dict")
+    if schema.is_text:
+        return []
     if schema.fields:
         listed = ", ".join(f"{name} ({field.dtype})" for name, field in schema.fields.items())
         return [f"The model gets these keyword arguments, and none is scaled: {listed}."]

@@ -17,7 +17,9 @@ from fedloom.data.samples import Samples
 from fedloom.data.unlabelled import Unlabelled, read_unlabelled
 from fedloom.embeddings.vectors import features
 from fedloom.errors import InputError
+from fedloom.experiment.encoding import encoded_inputs
 from fedloom.experiment.export import TrainedModel
+from fedloom.experiment.generation import generate
 from fedloom.experiment.masks import mask_of, write_masks
 from fedloom.files import spreadsheet_text
 from fedloom.keys import Key, seeded
@@ -37,7 +39,8 @@ class Predictions:
     classes: tuple[str, ...]
     notes: tuple[str, ...]
     columns: dict[str, Any] = field(default_factory=dict)
-    """All that the task predicts, by name. In regression, an array for each target."""
+    """All that the task predicts, by name. In regression, an array for each target. A language
+    model has its ``response``."""
     masks: list[NDArray[np.uint8]] = field(default_factory=list)
     """In segmentation, each image's class numbers, at its own height and width."""
 
@@ -62,20 +65,33 @@ def _csv_row(cells: list[str]) -> str:
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def predict(trained: TrainedModel, data: Any, out: Path | None = None) -> Predictions:
-    """``out`` is a folder for masks."""
+def predict(
+    trained: TrainedModel,
+    data: Any,
+    out: Path | None = None,
+    max_tokens: int = 100,
+    temperature: float = 0.0,
+) -> Predictions:
+    """``out`` is a folder for masks. The later arguments are for a language model."""
     if out is not None and not trained.task.extent:
         raise InputError("--out: this is a folder for masks, and the model predicts none")
     schema, classes = trained.schema, trained.task.classes
     source = schema.embedded
     images = source and schema.model_copy(update={"shape": source.shape, "bits": source.bits})
-    new = read_unlabelled(data, trained.data, images or schema)
+    new = read_unlabelled(data, trained.data, images or schema.features_of or schema)
     if not (count := len(new.inputs)):
         raise InputError("The input holds no samples")
-    split = Split(new.inputs, np.zeros(count))
+    ids = new.ids or [str(row) for row in range(count)]
+    if trained.task.vocabulary:
+        responses, cut = generate(trained, list(new.inputs[:][:, 0]), max_tokens, temperature)
+        nothing = np.empty((count, 0), np.float32)
+        return Predictions(ids, [], nothing, (), (*new.notes, *cut), {"response": responses})
+    inputs, cut = encoded_inputs(new.inputs, schema, trained.model)
+    split = Split(inputs, np.zeros(count))
     split = Split(features(source, split), split.labels) if source else split
     check_ids(trained.module, {"the input": split}, schema)
-    batches = Samples.of(split, schema).batches(forward_batch(trained.task))
+    size = forward_batch(trained.task, schema.is_text or trained.model.pretrained)
+    batches = Samples.of(split, schema).batches(size)
     if trained.task.extent:
         return _segmented(trained, new, batches, out)
     with seeded(Key()("predict")), torch.no_grad():
@@ -91,8 +107,8 @@ def predict(trained: TrainedModel, data: Any, out: Path | None = None) -> Predic
     labels = list(map(str, columns.get("label", ()))) if classes else []
     shares = [columns[f"p_{name}"] for name in classes if f"p_{name}" in columns]
     probabilities = np.stack(shares, 1) if shares else np.empty((count, 0), np.float32)
-    ids = new.ids or [str(row) for row in range(count)]
-    notes = (*new.notes, *decided, *([] if source else out_of_range(new.inputs, ids, schema)))
+    measured = not (source or schema.features_of or schema.is_text)
+    notes = (*new.notes, *cut, *decided, *(out_of_range(inputs, ids, schema) if measured else ()))
     return Predictions(ids, labels, probabilities, classes, notes, columns)
 
 

@@ -96,7 +96,8 @@ class Reopened:
                 module = owner.predictor(world) if local is None else local
                 schema, task = world.dataset.schema, world.dataset.task
                 compact = None if adapted else method.compact(node)
-                return TrainedModel(module, schema, self.experiment.data, task, compact)
+                data, model = self.experiment.data, self.experiment.model
+                return TrainedModel(module, schema, data, task, compact, model=model)
         except OSError as error:
             raise InputError(f"The run's checkpoint cannot be read: {error}. {REBUILD}") from None
 

@@ -16,6 +16,7 @@ from fedloom.evaluation.evaluator import EvaluateSettings
 from fedloom.experiment.links import LinkSettings
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
+from fedloom.models.lora import AdapterSettings
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.parts.attacks import Attack
 from fedloom.parts.class_bias import BiasFit
@@ -117,6 +118,7 @@ class Experiment(Settings):
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
     embedding: EmbeddingSettings | None = None
     model: ModelSettings = Field(default_factory=ModelSettings)
+    adapter: AdapterSettings | None = None
     train: TrainSettings = Field(default_factory=TrainSettings)
     method: MethodSettings = Field(default_factory=MethodSettings)
     topology: TopologySettings = Field(default_factory=TopologySettings)
@@ -145,6 +147,10 @@ class Experiment(Settings):
     """By default, optuna for a method that has a range, and otherwise grid."""
     tune_validation: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share that each client holds out in the tuning runs only. The others train on it too."""
+
+    @property
+    def trains_head_alone(self) -> bool:
+        return self.model.pretrained and self.adapter is not None and self.adapter.kind == "head"
 
     def parts(self) -> tuple[Part, ...]:
         failures = Failures(rate=self.failure_rate) if self.failure_rate else None

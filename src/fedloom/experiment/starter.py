@@ -32,6 +32,7 @@ from fedloom.experiment.file import assign, read_experiment
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.methods import METHODS
+from fedloom.models.hub.settings import is_folder, source_of
 from fedloom.tasks.choice import TaskSettings, chosen
 
 _COMMENTS = {
@@ -45,6 +46,10 @@ _COMMENTS = {
     "data.split": "says train, val or test",
     "data.id": "names the row, and is no input",
     "data.image": "the column of image files",
+    "data.text": "the only input",
+    "data.response": "what the model learns to write",
+    "adapter.kind": 'or "head", which trains nothing else',
+    "train.micro_batch_size": "samples in a pass. Their gradients are accumulated",
     "data.inputs": "the only columns that are inputs",
     "data.skip_unlabelled": "rows with an empty label are left out",
     "data.ignore": "columns that are not inputs",
@@ -92,6 +97,25 @@ _SEGMENTATION = {
     },
     "evaluate": {"every": 20},
 }
+_LORA = {
+    "rounds": 10,
+    "adapter": {"kind": "lora", "rank": 8},
+    "train": {
+        "optimizer": "adamw",
+        "lr": 0.002,
+        "clip_norm": 1.0,
+        "batch_size": 32,
+        "micro_batch_size": 16,
+    },
+}
+_HEAD = {"rounds": 100, "train": {"optimizer": "adam", "lr": 0.01, "schedule": "cosine"}}
+_CHARACTERS = {
+    "rounds": 100,
+    "train": {"optimizer": "sgd", "lr": 2.0, "clip_norm": 1.0, "batch_size": 16},
+    "evaluate": {"every": 20},
+}
+_TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
+_CHAT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCHEMA_COMMENT = """\
 # Declared here, so that the run computes nothing from the clients' data but its training.
 # These values were read from the data. Remove a key to have each run work it out.
@@ -137,6 +161,7 @@ def write_starter(source: str | dict[str, str], out: Path, overrides: Mapping[st
     roles = _roles(found, settings, dataset)
     table: dict[str, Any] = _settings(dataset) | (_FORECAST if settings.forecasts else {})
     table |= _SEGMENTATION if dataset.task.extent else {}
+    table |= _for_text_or_pretrained(experiment, settings, "model.name" in overrides)
     table = copy.deepcopy(table) | {"data": data | {"schema": _schema(dataset)}}
     for key in () if method.needs_network else ("rounds", "clients_per_round", "model", "train"):
         table.pop(key, None)
@@ -156,6 +181,10 @@ def write_starter(source: str | dict[str, str], out: Path, overrides: Mapping[st
     elif not in_catalogue(source):
         path = _seen_from(out, Path(source).expanduser())
         table["data"]["source"] = f"./{path}" if in_catalogue(path) else path
+    if source_of(name := written.model.name) and is_folder(source_of(name) or ""):
+        table["model"]["name"] = name
+    elif written.model.pretrained:
+        guesses.append(f"Model: {name}, which the first run downloads if it is not here yet.")
     description = _description(dataset)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -164,6 +193,16 @@ def write_starter(source: str | dict[str, str], out: Path, overrides: Mapping[st
         raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
     notes = sorted(dataset.notes, key=lambda note: note.startswith("Warning"))
     return "\n".join([description, *roles, *guesses, *_clients(written, dataset), *notes])
+
+
+def _for_text_or_pretrained(given: Experiment, data: DataSettings, named: bool) -> dict[str, Any]:
+    suggested = _CHAT_MODEL if data.response else "lstm" if data.models_language else _TEXT_MODEL
+    name = given.model.name if named or not data.texts else suggested
+    if not source_of(name):
+        own = _CHARACTERS if data.models_language else {}
+        return {"model": {"name": name}, **own} if data.texts else {}
+    head = given.adapter is not None and given.adapter.kind == "head"
+    return {"model": {"name": name}, **(_HEAD if head else _LORA)}
 
 
 def _seen_from(out: Path, path: Path | str) -> str:
@@ -186,9 +225,13 @@ def _roles(source: Path | str | SiteFiles, settings: DataSettings, dataset: Data
             "inputs, as categories": [c.name for c in columns if c.categories is not None],
         }
         lines = ["Columns:", *(f"  {r}: {some(names, 100)}" for r, names in roles.items() if names)]
-        lines += ["  Any other column is not used."] * bool(settings.image or settings.inputs)
+        lines += ["  Any other column is not used."] * bool(
+            settings.image or settings.inputs or settings.texts
+        )
     elif isinstance(source, Path) and is_image_folder(source):
         lines = ["Folders:", *(pair_roles if dataset.task.extent else folder_roles)(source)]
+    if settings.models_language:
+        return lines
     splits = filter(None, (dataset.train, dataset.test, dataset.validation))
     task, labels = dataset.task, np.concatenate([split.labels for split in splits])
     names = [f"{name} ({n:,})" for name, n in zip(task.classes, task.counts(labels), strict=True)]
@@ -252,7 +295,9 @@ def _schema(dataset: Dataset) -> dict[str, Any]:
         found |= _rounded("", *standardising(moments(samples), schema))
     if "target_std" in schema.unscaled:
         found |= _rounded("target_", *standardising(target_moments(samples), Schema()))
-    return schema.model_copy(update=found).model_dump(mode="json", exclude_defaults=True)
+    implied = {"dtype", "shape", "mean", "std"} if schema.is_text else None
+    filled = schema.model_copy(update=found)
+    return filled.model_dump(mode="json", exclude_defaults=True, exclude=implied)
 
 
 def _rounded(prefix: str, mean: list[float], std: list[float]) -> dict[str, tuple[float, ...]]:
@@ -265,11 +310,12 @@ def _rounded(prefix: str, mean: list[float], std: list[float]) -> dict[str, tupl
 def _description(dataset: Dataset) -> str:
     groups = dataset.train.groups
     sites = "" if groups is None else f", from {len(np.unique(groups)):,} groups"
+    what = "texts" if dataset.schema.is_text else f"samples of shape {dataset.shape}"
+    sizes = f"{len(dataset.train):,} training and {len(dataset.test):,} test {what}"
+    if dataset.schema.task == "language-model":
+        return f"{sizes}, for a language model{sites}."
     count, kind = len(dataset.classes or dataset.task.targets), _OUTPUTS[dataset.task.reads][0]
-    return (
-        f"{len(dataset.train):,} training and {len(dataset.test):,} test samples of shape "
-        f"{dataset.shape}, with {count} {kind.removesuffix('s' * (count == 1))}{sites}."
-    )
+    return f"{sizes}, with {count} {kind.removesuffix('s' * (count == 1))}{sites}."
 
 
 def _commented(table: dict[str, Any]) -> str:

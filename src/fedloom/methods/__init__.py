@@ -26,6 +26,7 @@ from fedloom.methods.hfedsn import HFedSN, HFedSNCounts, HFedSNMean
 from fedloom.methods.hierarchical import FedCams, HierFedPer, HierTopK
 from fedloom.methods.hierfavg import HierFAvg
 from fedloom.methods.label_prior import LabelPrior
+from fedloom.methods.lora import FedExLoRA, FedSALoRA, FFALoRA
 from fedloom.methods.moon import MOON
 from fedloom.methods.partial import FedBN, FedPer, FedRep
 from fedloom.methods.personalised import Ditto, FedAvgFinetune, FedBABU, Personalised
@@ -61,6 +62,9 @@ METHODS: dict[str, type[Method]] = {
     "fedala": FedALA,
     "fedbabu": FedBABU,
     "fedrod": FedRoD,
+    "ffa-lora": FFALoRA,
+    "fedsa-lora": FedSALoRA,
+    "fedex-lora": FedExLoRA,
     "hierfavg": HierFAvg,
     "hier-fedper": HierFedPer,
     "hier-topk": HierTopK,

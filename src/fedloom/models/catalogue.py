@@ -10,7 +10,8 @@ from torch import nn
 from fedloom import usercode
 from fedloom.errors import InputError
 from fedloom.models import small
-from fedloom.models.recurrent import Recurrent
+from fedloom.models.hub.settings import source_of
+from fedloom.models.recurrent import Characters, Recurrent
 from fedloom.models.resnet import Stem, resnet, resnet50
 from fedloom.models.unet import UNet
 from fedloom.settings import Settings, look_up, parse
@@ -27,9 +28,13 @@ class Architecture(Settings):
     shortest_side: ClassVar[int] = 8
     segments: ClassVar[bool] = False
     """Whether it gives an output for each pixel."""
+    reads_text: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, shape: Shape, outputs: int) -> nn.Module: ...
+
+    def build_language_model(self, shape: Shape, outputs: int) -> nn.Module:
+        return self.build(shape, outputs)
 
 
 class Mlp(Architecture):
@@ -92,6 +97,23 @@ class Gru(Architecture):
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
         return Recurrent(shape[0], outputs, self.hidden, self.layers)
+
+
+class Lstm(Architecture):
+    """An LSTM on characters, as a language model or a classifier of text. It needs no download."""
+
+    axes = ()
+    reads_text = True
+    hidden: Annotated[int, Field(gt=0, le=4096)] = 256
+    """The size of the state."""
+    layers: Annotated[int, Field(gt=0, le=16)] = 1
+    """The number of recurrent layers."""
+
+    def build(self, shape: Shape, outputs: int) -> nn.Module:
+        return Characters(outputs, self.hidden, self.layers, by_token=False)
+
+    def build_language_model(self, shape: Shape, outputs: int) -> nn.Module:
+        return Characters(outputs, self.hidden, self.layers, by_token=True)
 
 
 class Conv4(Architecture):
@@ -170,6 +192,7 @@ MODELS: dict[str, type[Architecture]] = {
     "cnn1d": Cnn1d,
     "conv4": Conv4,
     "gru": Gru,
+    "lstm": Lstm,
     "resnet18": ResNet18,
     "resnet50": ResNet50,
     "unet": Unet,
@@ -184,7 +207,7 @@ class ModelSettings(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "mlp"
-    """A built-in network, or a class of your own, as in nets.py:MyNet."""
+    """A built-in network, a class of your own as in nets.py:MyNet, or a pretrained hf:NAME."""
     head: str | None = None
     """The layer that is the head. By default, the last linear one."""
     weights: str | None = None
@@ -198,10 +221,15 @@ class ModelSettings(Settings):
     def options(self) -> dict[str, Any]:
         return self.model_extra or {}
 
+    @property
+    def pretrained(self) -> bool:
+        return source_of(self.name) is not None
+
     def architecture(self) -> Architecture:
         return parse(look_up("model.name", self.name, MODELS), self.options, "model")
 
-    def build(self, shape: Shape, outputs: int) -> nn.Module:
+    def build(self, shape: Shape, outputs: int, by_token: bool = False) -> nn.Module:
+        """``by_token`` asks for a language model."""
         if usercode.names_a_file(self.name):
             return self._build_users(shape, outputs)
         architecture = self.architecture()
@@ -225,7 +253,8 @@ class ModelSettings(Settings):
                 f"and the limit is {MAX_PARAMETERS:,}. "
                 f"Lower {' or '.join([*sizes, 'the size of the samples'])}."
             )
-        return architecture.build(shape, outputs)
+        build = architecture.build_language_model if by_token else architecture.build
+        return build(shape, outputs)
 
     def _build_users(self, shape: Shape, outputs: int) -> nn.Module:
         factory = usercode.load("model.name", self.name)

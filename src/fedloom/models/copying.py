@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedloom.models.base import base_tensors
+
 TensorHooks = list[tuple[str, str, Callable[..., Any]]]
 """A parameter's name, the method that registers a hook on it, and the hook."""
 _HOOKS = {
@@ -22,8 +24,13 @@ _HOOKS = {
 
 
 def copied(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
-    """``memo`` is filled with the copy of each object, by the original's ``id``."""
+    """``memo`` is filled with the copy of each object, by the original's ``id``.
+
+    A pretrained base is not copied.
+    """
     memo = {} if memo is None else memo
+    for tensor in base_tensors(module).values():
+        memo.setdefault(id(tensor), tensor)
     hooks = tensor_hooks(module)
     functions = []
     for value in held_by(module, hooks):

@@ -95,7 +95,7 @@ def are_whole(splits: Iterable[Split]) -> bool:
 
 def check_ids(module: Any, splits: Mapping[str, Split], schema: Schema) -> None:
     """``module`` is a predictor. It runs on the rows with the largest and smallest values."""
-    for what, split in splits.items() if schema.keeps_types else ():
+    for what, split in splits.items() if schema.keeps_types and not schema.is_text else ():
         if not are_whole([split]):
             raise InputError(f"The model takes ids, but {what} has values that are not whole")
         if not len(rows := _extreme_rows(split)):

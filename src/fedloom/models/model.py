@@ -13,13 +13,15 @@ from fedloom.data.fields import Fields
 from fedloom.data.schema import Schema
 from fedloom.errors import InputError
 from fedloom.keys import Key, seeded
+from fedloom.models.base import base_tensors, is_pretrained
 from fedloom.models.copying import copied, register, tensor_hooks
 from fedloom.models.frozen import FrozenStorage, unchanged_names
 from fedloom.models.ids import example_ids, lookups
+from fedloom.models.lora import factors_of
 from fedloom.models.signature import Adapted, adapt, own_call, unpacked
 from fedloom.models.state import generator_states, tensors_by_name
 from fedloom.settings import suggest
-from fedloom.tasks.task import Task
+from fedloom.tasks.task import EXAMPLE_TOKENS, Task
 from fedloom.weights import Weights
 
 _CPU = torch.device("cpu")
@@ -46,8 +48,13 @@ class Model:
         self._schema = schema or Schema()
         self.notes: list[str] = []
         """How the module's own output is read."""
+        self.pretrained = is_pretrained(module)
+        self.heavy = self.pretrained or self._schema.is_text
+        """Whether a pass should take few samples at a time."""
         try:
-            self._template = copied(module).cpu().float().eval()
+            # A pretrained network is made on the CPU, with its base in the type that was asked for.
+            own = copied(module)
+            self._template = (own if self.pretrained else own.cpu().float()).eval()
         except Exception as error:
             raise InputError(
                 "model: each client needs a copy of it, and copy.deepcopy failed: "
@@ -76,9 +83,13 @@ class Model:
         self._names = (*named, *buffers)
         self.parameters = tuple(name for name in named if name in trained)
         """The names that training moves by gradients."""
+        self.lora = factors_of(named)
+        """For each layer that has LoRA factors, their names."""
         self._hold(())
         self.batch_norms = tuple(
-            name for name, layer in self._template.named_modules() if isinstance(layer, _BatchNorm)
+            name
+            for name, layer in self._template.named_modules()
+            if isinstance(layer, _BatchNorm) and f"{name}.running_mean" not in self.base
         )
         """The paths of the BatchNorm layers."""
 
@@ -93,7 +104,9 @@ class Model:
 
     def _hold(self, frozen: Collection[str]) -> None:
         own = Weights(tensors_by_name(self._template))
-        self._storage = FrozenStorage(self._template, frozen)
+        self.base = Weights(base_tensors(self._template))
+        """A pretrained base. It is part of `frozen`, but of no state dict and not of `start`."""
+        self._storage = FrozenStorage(self._template, {*frozen, *self.base})
         moving = own.only(self._names).without(frozen)
         self.initial = moving.map(lambda t: t.detach().contiguous().clone())
         """The starting weights that training changes, the same on every node."""
@@ -126,7 +139,7 @@ class Model:
 
     @property
     def start(self) -> Weights:
-        """All the starting tensors, the frozen ones too."""
+        """All the starting tensors, the frozen ones too, apart from a pretrained base."""
         every = self.initial | self.frozen
         return Weights({name: every[name].contiguous() for name in self._names})
 
@@ -170,19 +183,7 @@ class Model:
 
     def probe(self, samples: int) -> Any:
         """Random inputs of the right shapes and types."""
-        generator, fields = Key()("probe").torch(), Fields()
-        for name, field in (self._schema.fields or {}).items():
-            shape, size = (samples, *field.shape), self._embedded.get(name)
-            if field.dtype == "float32":
-                fields[name] = torch.randn(shape, generator=generator)
-            elif size:
-                fields[name] = example_ids(shape, generator) % size
-            else:
-                # Such as an attention mask, or a length.
-                fields[name] = torch.ones(shape, dtype=getattr(torch, field.dtype))
-        if self._schema.keeps_types:
-            return fields or example_ids((samples, *self.shape), generator)
-        return torch.randn(samples, *self.shape, generator=generator)
+        return probe_of(self._schema, samples, self.shape, self._embedded)
 
     def _embedding_sizes(self) -> dict[str, int]:
         zeros = {
@@ -287,6 +288,8 @@ class Model:
         return f"model: {mode}it must turn {given} into {self._output_shape(samples)},"
 
     def _output_shape(self, samples: int) -> tuple[int, ...]:
+        if self._schema.task == "language-model":
+            return samples, EXAMPLE_TOKENS, self.outputs
         return samples, self.outputs, *self._schema.extent
 
     def _output(self, module: nn.Module, samples: int, call: Callable[..., Any]) -> Any:
@@ -306,6 +309,32 @@ class Model:
                 f"{self._wanted(module, samples)} with a logit for each class or a value for "
                 f"each target, but it gave {gave}"
             )
+
+
+def probe_of(
+    schema: Schema,
+    samples: int,
+    sample: tuple[int, ...] | None = None,
+    embedded: Mapping[str, int] | None = None,
+) -> Any:
+    """``sample`` is the shape of one, and ``embedded`` has the embeddings' sizes by field."""
+    generator, fields = Key()("probe").torch(), Fields()
+    sample = schema.shape or () if sample is None else sample
+    if schema.is_text:
+        ids = example_ids((samples, EXAMPLE_TOKENS), generator)
+        return Fields(input_ids=ids, attention_mask=torch.ones_like(ids))
+    for name, field in (schema.fields or {}).items():
+        shape, size = (samples, *field.shape), (embedded or {}).get(name)
+        if field.dtype == "float32":
+            fields[name] = torch.randn(shape, generator=generator)
+        elif size:
+            fields[name] = example_ids(shape, generator) % size
+        else:
+            # Such as an attention mask, or a length.
+            fields[name] = torch.ones(shape, dtype=getattr(torch, field.dtype))
+    if schema.keeps_types:
+        return fields or example_ids((samples, *sample), generator)
+    return torch.randn(samples, *sample, generator=generator)
 
 
 def _shapes(module: nn.Module) -> dict[str, object]:

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
+from fedloom.data.fields import Fields
 from fedloom.errors import InputError
 from fedloom.keys import Key, seeded
 from fedloom.models.copying import copied, held_by
@@ -84,6 +85,21 @@ def _stale_reads(module: nn.Module, model: Model) -> str:
     with torch.no_grad(), Reads(watched, found.append):
         own_output(network, model.probe(2))
     return found[0] if found else ""
+
+
+def check_causal(model: Model) -> None:
+    """A network that can see the next token would seem to predict it."""
+    network, x = model.build(model.perturbed()), model.probe(1)
+    changed = Fields(x, input_ids=x["input_ids"].index_fill(1, torch.tensor(-1), 2))
+    with torch.no_grad(), seeded(Key()):
+        first = network(x)[:, :-1]
+    with torch.no_grad(), seeded(Key()):
+        second = network(changed)[:, :-1]
+    if (first - second).abs().max() > 1e-5 * first.abs().max():
+        raise InputError(
+            "model: its output at a token depends on later tokens, which it is meant to predict. "
+            "A language model must be causal, as GPT-2 is and BERT is not."
+        )
 
 
 def _unfaithful(model: Model) -> str:

@@ -21,6 +21,8 @@ from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -61,7 +63,9 @@ class LocalRuntime:
             self.workers = workers
             return
         self.close()
-        if problem := self._spawn(workers - 1):
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            problem = self._spawn(workers - 1, Path(folder))
+        if problem:
             self.close()
             note(f"One worker is used, because the run cannot be sent to others: {problem}")
         else:
@@ -73,10 +77,10 @@ class LocalRuntime:
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
             return all(self._start("fork", self._world).recv() for _ in range(count))
 
-    def _spawn(self, count: int) -> str | None:
+    def _spawn(self, count: int, folder: Path) -> str | None:
         """Gives the reason if the workers cannot have the run."""
         try:
-            packed = for_this_machine(self._world, cloudpickle)
+            packed = for_this_machine(self._world, cloudpickle, folder)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         # Otherwise each worker would run the user's script again, to find its classes.

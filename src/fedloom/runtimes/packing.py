@@ -4,6 +4,8 @@ import io
 import mmap
 import sys
 import sysconfig
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,28 +15,48 @@ from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedloom.data.dataset import Array
 from fedloom.engine.world import World
 
 
-def for_this_machine(world: World, cloudpickle: Any) -> bytes:
-    """Memory-mapped data stays in its file, which each worker maps for itself."""
-    return _dumps(world, cloudpickle, _by_file, None)
+def for_this_machine(world: World, cloudpickle: Any, folder: Path) -> bytes:
+    """Memory-mapped data stays in its file, which each worker maps for itself.
+
+    A pretrained base is written to ``folder``, and is mapped likewise.
+    """
+
+    def mapped(array: Array) -> Any:
+        np.save(path := folder / f"{uuid.uuid4().hex}.npy", array)
+        return np.load(path, mmap_mode="r")
+
+    return _dumps(world, cloudpickle, _by_file, None, mapped)
 
 
 def for_a_cluster(world: World, cloudpickle: Any) -> tuple[bytes, list[Array]]:
     """The arrays come apart, as ``buffers`` for ``pickle.loads``, so that workers share them."""
     buffers: list[PickleBuffer] = []
-    data = _dumps(world, cloudpickle, _as_plain_array, buffers.append)
+    data = _dumps(world, cloudpickle, _as_plain_array, buffers.append, lambda array: array)
     return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
 
-def _dumps(world: World, cloudpickle: Any, reduce: Callable[[Array], Any], apart: Any) -> bytes:
+def _dumps(
+    world: World,
+    cloudpickle: Any,
+    reduce: Callable[[Array], Any],
+    apart: Any,
+    shared: Callable[[Array], Array],
+) -> bytes:
+    base = {id(tensor) for tensor in world.model.base.values() if tensor.numel()}
+
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, np.ndarray):
                 return reduce(value)
+            if id(value) in base:
+                content = value.contiguous().view(-1).view(torch.uint8).numpy()
+                return _on_memory_of, (shared(content), value.dtype, tuple(value.shape))
             if type(value) is cached_property:
                 # In Python 3.11 it holds a lock, which cannot be pickled.
                 return cached_property, (value.func,), {"attrname": value.attrname}
@@ -45,6 +67,12 @@ def _dumps(world: World, cloudpickle: Any, reduce: Callable[[Array], Any], apart
         # The copy leaves behind the cached trainer, whose compiled kernels cannot be sent.
         Pickler(file, protocol=5, buffer_callback=apart).dump(replace(world))
     return file.getvalue()
+
+
+def _on_memory_of(content: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(content).view(dtype).view(shape)
 
 
 def _as_plain_array(array: Array) -> Any:

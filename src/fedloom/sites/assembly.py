@@ -20,6 +20,7 @@ from fedloom.experiment.code import named_files, rename_files, sources, use_copi
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
+from fedloom.models.hub.files import find_base
 from fedloom.partitions.clients import Clients, find_clients, make_clients
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.settings import suggest
@@ -72,8 +73,9 @@ def declared_schema(experiment: Experiment) -> Schema:
     schema = Dataset.without_samples(data.declared).for_task(choice).schema
     if schema.std is None and schema.bits:
         schema = schema.model_copy(update={"mean": (0.0,), "std": (2.0**schema.bits - 1,)})
-    needed = ["shape", *["columns"] * bool(data.group and not data.image)]
-    needed = [schema.names_key, *needed, *["mask_values"] * (schema.task == "segmentation")]
+    needed = ["shape", *["columns"] * bool(data.group and not (data.image or data.texts))]
+    needed = [schema.names_key] * (not data.models_language) + needed
+    needed += ["mask_values"] * (schema.task == "segmentation")
     if missing := [key for key in needed if getattr(schema, key) is None] + schema.unscaled:
         raise InputError(
             f"data.schema: sites must agree on {', '.join(missing)} beforehand. `fedloom init` "
@@ -104,7 +106,8 @@ def own_data(experiment: Experiment, name: str) -> tuple[Dataset, Clients]:
     """The rows that this site would have as a client of a local run on everyone's data."""
     key, agreed = split_key(experiment), declared_schema(experiment)
     # A site need not have the columns that are no inputs, such as its patients' names.
-    unused = {"id": None, "ignore": ()} if agreed.columns or experiment.data.image else {}
+    named = agreed.columns or agreed.is_text or experiment.data.image
+    unused = {"id": None, "ignore": ()} if named else {}
     settings = experiment.data.model_copy(update={"declared": agreed, **unused})
     dataset = load_site_data(settings, key("data"), name).for_task(Given().choice(experiment))
     if dataset.learnt:
@@ -125,6 +128,8 @@ def at_site(recipe: Recipe, folder: Path, name: str, data: SiteData) -> tuple[Ex
             write_atomically(folder / "code" / section / path, text)
     use_copies(table, folder)
     experiment = data.experiment(table, name)
+    if experiment.model.pretrained:
+        find_base(experiment.model, experiment.adapter is not None, download=False)
     dataset, own = own_data(experiment, name)
     rows = dict.fromkeys(recipe.names, _ELSEWHERE) | dict(own.train)
     clients = replace(own, train=rows, roster=tuple(recipe.roster))

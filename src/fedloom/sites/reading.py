@@ -13,9 +13,10 @@ from fedloom.errors import InputError
 from fedloom.experiment.file import ExperimentLike, read_experiment
 from fedloom.experiment.settings import Experiment
 from fedloom.experiment.upgrades import predates_upgrades, upgraded
+from fedloom.models.hub.settings import source_of
 
 _MAPPING_KEYS = "data.rename", "data.absent", "data.recode", "data.scale"
-_OWN_KEYS = (*(f"data.{key}" for key in LAYOUT), "data.missing", *_MAPPING_KEYS)
+_OWN_KEYS = (*(f"data.{key}" for key in LAYOUT), "data.missing", *_MAPPING_KEYS, "model.name")
 _FAR_DEVIATIONS = 3
 
 
@@ -23,13 +24,15 @@ _FAR_DEVIATIONS = 3
 class SiteData:
     path: Path
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    """How this file is written. Everything else is the same at all sites."""
+    """How this file is written, and where a pretrained base is. The rest is agreed."""
 
     def __post_init__(self) -> None:
         for key in (key for key in self.overrides if ".".join(key.split(".")[:2]) not in _OWN_KEYS):
             raise InputError(
                 f"--set: {key} is not for a site to choose. It can set {', '.join(_OWN_KEYS)}."
             )
+        if not source_of(str(self.overrides.get("model.name", "hf:."))):
+            raise InputError("--set: a site can name only its copy of a base, as model.name=hf:DIR")
         if not self.path.exists():
             raise InputError(f"--data: there is no file or folder {self.path}")
 
@@ -41,6 +44,7 @@ class SiteData:
         own = {
             f"data.sites.{EVERY_ROW}{key[4:]}" if key.startswith(_MAPPING_KEYS) else key: value
             for key, value in self.overrides.items()
+            if key != "model.name" or experiment.model.pretrained
         }
         data = experiment.data.at_site(site)
         return read_experiment(experiment.model_copy(update={"data": data}), own)

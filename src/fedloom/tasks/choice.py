@@ -16,6 +16,7 @@ from fedloom.keys import Key
 from fedloom.settings import Settings, look_up
 from fedloom.tasks.classification import MultiLabel, SingleLabel
 from fedloom.tasks.forms import FORMS
+from fedloom.tasks.language import LanguageModel
 from fedloom.tasks.metric import Metric, by_leaf
 from fedloom.tasks.regression import Regression
 from fedloom.tasks.segmentation import Segmentation
@@ -28,12 +29,13 @@ TASKS: dict[str, type[Task]] = {
     "regression": Regression,
     "survival": Survival,
     "segmentation": Segmentation,
+    "language-model": LanguageModel,
 }
 Loss = Callable[[Tensor, Tensor], Tensor]
 _TAKEN = frozenset(
     """samples loss round rounds seconds bytes stage classes targets task metric metrics notes
     clients measures confusion ranks overlap concordance calibration errors fit plan privacy
-    reliability by_site positive threshold
+    tokens reliability by_site positive threshold
     runs failed tuned trials finding epsilon role against against_baseline exploded
     tuned_at_an_end still_improving stopped_early best_round averaged_rounds needs""".split()  # noqa: SIM905
 )
@@ -42,7 +44,8 @@ _TAKEN = frozenset(
 
 class TaskSettings(Settings):
     kind: str | None = None
-    """single-label, multi-label, regression, survival, segmentation or mine.py:MyTask."""
+    """single-label, multi-label, regression, survival, segmentation, language-model or
+    mine.py:MyTask."""
     loss: str | None = None
     """In place of the task's own: mine.py:my_loss, which gives one value for each sample."""
     metrics: tuple[str, ...] = ()
@@ -130,10 +133,11 @@ def try_out(task: Task, y: Tensor) -> None:
     """Refuse a loss or a metric that would be silently wrong. ``y`` has the training targets."""
     # With other numbers of samples and outputs, a broadcast changes the shape.
     count = 7 + (task.outputs == 7)
-    shape = task.outputs, *task.extent
+    shape = task.example_shape
     if len(y):
-        task.check(torch.zeros(shape).expand(len(y), *shape), y)
-    real = len(y) and not task.standardised
+        each = (y.shape[1], task.outputs) if task.vocabulary else shape
+        task.check(torch.zeros(()).expand(len(y), *each), y)
+    real = len(y) and not (task.standardised or task.vocabulary)
     y = y[torch.linspace(0, len(y) - 1, count).long()] if real else task.example_targets(count)
     output = torch.randn(count, *shape, generator=Key()("output").torch())
     if task.extent and getattr(task.decode(output).get("mask"), "shape", None) != y.shape:

@@ -14,7 +14,9 @@ from torch import Tensor
 from fedloom.tasks.estimates import Estimate
 from fedloom.tasks.metric import Metric, Metrics, Shared, Single, Statistic, mean_of_known
 
-Reading = Literal["single-label", "multi-label", "regression", "survival", "segmentation"]
+Reading = Literal[
+    "single-label", "multi-label", "regression", "survival", "segmentation", "language-model"
+]
 Counts = NDArray[np.int64]
 Stats = dict[str, Any]
 """The number of ``samples``, their summed ``loss``, and each statistic under its key."""
@@ -24,6 +26,9 @@ MANY_OUTPUTS = 256
 """Above this, a table of samples by outputs is too large to hold."""
 UNLABELLED = 255
 """In a mask, a pixel that has no label."""
+UNSCORED = -100
+"""In a language model's targets, a token of the prompt, or padding. PyTorch's losses skip it."""
+EXAMPLE_TOKENS = 4
 _QUANTILES = 10
 
 
@@ -40,7 +45,7 @@ class Task:
     """
 
     reads: Reading = "regression"
-    """How labels are read: as class numbers, rows of 0 and 1, rows of numbers, or masks."""
+    """How labels are read: as class numbers, rows of 0 and 1, rows of numbers, masks or tokens."""
     per_sample: bool = True
     """Whether the loss is a mean over samples. If not, as with risk sets, define `loss`."""
     standardised: bool = False
@@ -50,6 +55,8 @@ class Task:
     """The names of the classes, or of the numbers. The run sets them from the data."""
     extent: tuple[int, ...] = ()
     """With masks, their height and width, which the model's output has as its last axes."""
+    vocabulary: int = 0
+    """For a language model, the number of different tokens."""
     scaling: tuple[tuple[float, ...], tuple[float, ...]] = (0.0,), (1.0,)
 
     @cached_property
@@ -59,7 +66,7 @@ class Task:
     @cached_property
     def outputs(self) -> int:
         """The width of the model's output."""
-        return len(self.classes or self.targets)
+        return len(self.classes or self.targets) or self.vocabulary
 
     @cached_property
     def metrics(self) -> Mapping[str, Metric]:
@@ -156,8 +163,19 @@ class Task:
         strata = self.strata(labels) if len(labels) else None
         return np.zeros(len(labels), np.int64) if strata is None else np.asarray(strata, np.int64)
 
+    def weight(self, y: Tensor) -> int:
+        """What `loss` is a mean over, so that the losses of a batch's pieces can be joined."""
+        return len(y)
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        """Of the output for one of `example_targets`."""
+        return (EXAMPLE_TOKENS, self.outputs) if self.vocabulary else (self.outputs, *self.extent)
+
     def example_targets(self, count: int) -> Tensor:
         numbers = torch.arange(count)
+        if self.vocabulary:
+            return (numbers[:, None] + torch.arange(EXAMPLE_TOKENS)) % self.vocabulary
         if self.reads == "single-label":
             return numbers % len(self.classes)
         if self.extent:
@@ -271,7 +289,7 @@ class Task:
         samples, loss = sent["samples"], sent["loss"]
         if type(samples) is not int or not 0 < samples < 1 << 40 or type(loss) is not float:
             raise ValueError("do not add up")
-        pair = torch.zeros(2, self.outputs, *self.extent), self.example_targets(2)
+        pair = torch.zeros(2, *self.example_shape), self.example_targets(2)
         example = self._summed([pair], own)
         found = {key: own[key].received(sent[key], samples, example[key]) for key in own}
         return {"samples": samples, "loss": loss} | found

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
 
 from fedloom.data.samples import Samples
 from fedloom.errors import InputError
@@ -31,12 +32,21 @@ from fedloom.training.order import (
 from fedloom.training.requests import Fit, Forward, Gradient, Trained
 from fedloom.weights import Weights
 
-_FORWARD_SAMPLES, _FORWARD_PIXELS = 256, 1 << 17
+_FORWARD_SAMPLES, _FORWARD_PIXELS, _FORWARD_LOGITS = 256, 1 << 17, 1 << 19
+HEAVY_BATCH = 32
 
 
-def forward_batch(task: Task) -> int:
-    """The samples in one pass. A network that predicts masks keeps much for each pixel."""
-    return max(1, min(_FORWARD_SAMPLES, _FORWARD_PIXELS // math.prod(task.extent)))
+def forward_batch(task: Task, heavy: bool) -> int:
+    """The samples in one pass. Masks take much for each pixel, and a language model for a token."""
+    limits = _FORWARD_PIXELS // math.prod(task.extent), _FORWARD_LOGITS // (task.vocabulary or 1)
+    return max(1, min(HEAVY_BATCH if heavy else _FORWARD_SAMPLES, *limits))
+
+
+def joined(outputs: list[Tensor]) -> Tensor:
+    """A language model's batches differ in length, and get zeros up to the longest."""
+    if len({output.shape[1:] for output in outputs}) > 1:
+        return pad_sequence([row for output in outputs for row in output], batch_first=True)
+    return torch.cat(outputs)
 
 
 class ReferenceTrainer:
@@ -64,13 +74,12 @@ class ReferenceTrainer:
             for epoch, (full, last) in enumerate(epochs_of(len(fit.data), train, self._model)):
                 samples = fit.data.shuffled(order.key("epoch", epoch))
                 for size in [train.batch_size] * full + [last] * bool(last):
-                    loss = self._loss(order, given, weights, samples[:size], noise)
+                    batch = order, given, weights, samples[:size], noise
                     optimizer.zero_grad()
-                    if moving:
-                        loss.backward()
+                    loss = self._accumulated(*batch, backward=bool(moving))
                     if moving and fit.ascent:
                         with _uphill(moving, fit.ascent):
-                            self._loss(order, given, weights, samples[:size], noise).backward()
+                            self._accumulated(*batch, backward=True)
                     samples = samples[size:]
                     for name, weight in moving.items():
                         if weight.grad is not None and name in anchor:
@@ -81,7 +90,7 @@ class ReferenceTrainer:
                         if weight.grad is not None and name in offset:
                             weight.grad.add_(offset[name])
                     optimizer.step()
-                    losses.append(loss.detach())
+                    losses.append(loss)
         state: dict[str, Any] = {"steps": (fit.optimizer or {}).get("steps", 0) + len(losses)}
         for ours, theirs in moments_of(train).items():
             held = {name: optimizer.state[weight][theirs] for name, weight in moving.items()}
@@ -93,19 +102,21 @@ class ReferenceTrainer:
         request = order.request
         call = Call(training=False, features=request.output == "features")
         with self._loaded(order, ()) as (_, noise), torch.no_grad():
-            size = forward_batch(self._task)
+            size = forward_batch(self._task, self._model.heavy)
             batches = request.data.batches(size) if request.data else [request.data]
             outputs = [self._run(noise, call, (each.x.to(self._device),)) for each in batches]
-        return torch.cat([each[1] if call.features else each for each in outputs]).cpu()
+        return joined([each[1] if call.features else each for each in outputs]).cpu()
 
     def gradient(self, order: Order[Gradient]) -> Weights:
         request = order.request
         names = trainable_names(request, self._model)
         given = self._on_device(request.given)
         with self._loaded(order, names) as (weights, noise):
-            for samples in request.data.batches(forward_batch(self._task)):
+            size = order.train.micro_batch_size or forward_batch(self._task, self._model.heavy)
+            total = self._task.weight(request.data.y)
+            for samples in request.data.batches(size):
                 loss = self._loss(order, given, weights, samples, noise)
-                (loss * len(samples) / len(request.data)).backward()
+                (loss * self._task.weight(samples.y) / total).backward()
         return weights.only(names).map(lambda w: _taken(w * 0 if w.grad is None else w.grad))
 
     @contextmanager
@@ -154,6 +165,27 @@ class ReferenceTrainer:
                     moment.copy_(earlier[ours][name])
                 optimizer.state[weight][theirs] = moment
         return optimizer
+
+    def _accumulated(
+        self,
+        order: Order[Fit],
+        given: Any,
+        weights: Weights,
+        batch: Samples,
+        noise: Noise,
+        backward: bool,
+    ) -> Tensor:
+        """A batch's loss, whose gradient is left on the weights."""
+        size = order.train.micro_batch_size or len(batch)
+        pieces = list(batch[batch.by_length_order()].batches(size)) if len(batch) > size else []
+        sizes, losses = [self._task.weight(piece.y) for piece in pieces], []
+        for place, piece in enumerate(pieces or [batch]):
+            loss = self._loss(order, given, weights, piece, noise)
+            loss = loss * (sizes[place] / sum(sizes)) if pieces else loss
+            if backward:
+                loss.backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
 
     def _loss(
         self, order: Order[Any], given: Any, weights: Weights, samples: Samples, noise: Noise

@@ -32,6 +32,8 @@ class TrainSettings(Settings):
     """Each step's gradient is scaled down to this L2 norm, over all the parameters together."""
     batch_size: Count = 32
     """The last batch of an epoch may be smaller."""
+    micro_batch_size: Count | None = None
+    """To save memory, a step's gradient is accumulated over passes of this many samples."""
     epochs: Annotated[int, Field(gt=0, le=100_000)] = 1
     """Passes over a client's samples in a round."""
     steps: Annotated[int, Field(gt=0, le=10**7)] | None = None

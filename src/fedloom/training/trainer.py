@@ -94,6 +94,8 @@ class Trainer:
             return Plan("reference", 1, "")
         if isinstance(vectorised := self._vectorised, str):
             raise Unsupported(vectorised)
+        if train.micro_batch_size:
+            raise Unsupported("train.micro_batch_size is set")
         shapes = start | fit.weights | start
         for name, tensor in (pair for tree in tensors_of(fit).values() for pair in tree.items()):
             like = shapes.get(name, tensor)
@@ -181,7 +183,8 @@ class Trainer:
     def _convolutional(self) -> dict[type, dict[str, object]]:
         """By class and path, the builds of the network and its top-level parts with kernels."""
         found: dict[type, dict[str, object]] = {}
-        for path, layer in self._model.layers().items() if self._device.type == "cpu" else ():
+        able = self._device.type == "cpu" and not self._model.pretrained
+        for path, layer in self._model.layers().items() if able else ():
             if "." not in path and any(map(suits, list(layer.modules())[1:])):
                 found.setdefault(type(layer), {})[path] = _build_of(layer)
         return found

@@ -25,7 +25,7 @@ def read_delimited(
     """The settings describe the training file. For another file they are only hints."""
     if settings.separator in ('"', "\r", "\n"):
         raise InputError(f"data.separator: {settings.separator!r} cannot separate cells")
-    lines = _lines(path, settings.encoding)
+    lines = lines_of(path, settings.encoding)
     sample = _sample(lines, settings.header_line or 1)
     if not any(line.strip() for line in sample):
         raise InputError(f"{path} is empty")
@@ -54,7 +54,7 @@ def _unterminated(line: str) -> str:
     return line.rstrip().removesuffix(";") + "\n" if ";" in line else line
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
+def lines_of(path: Path, encoding: str) -> Iterator[str]:
     number = size = 0
     opened = gzip.open if path.suffix.lower() == ".gz" else open
     remedy = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'

@@ -17,6 +17,7 @@ from fedloom.data.mapping import EVERY_ROW, LAYOUT, site_key
 from fedloom.data.questions import Question
 from fedloom.data.settings import DataSettings
 from fedloom.data.site_files import SiteFiles
+from fedloom.data.tables import json_lines
 from fedloom.data.tables.delimited import read_delimited
 from fedloom.data.tables.joined import Joined
 from fedloom.data.tables.mapped import as_written, mapped, with_decimal_points
@@ -25,11 +26,11 @@ from fedloom.errors import InputError
 from fedloom.settings import suggest
 
 _FORMATS = (
-    "Tables are read from CSV, TSV and Parquet files and from .xlsx workbooks, and arrays from "
-    '.npz files. Unpack it, or save it as "CSV UTF-8" or in another of these formats.'
+    "Tables are read from CSV, TSV, JSON Lines and Parquet files and from .xlsx workbooks, and "
+    'arrays from .npz files. Unpack it, or save it as "CSV UTF-8" or in another of these formats.'
 )
 _OTHER_SUFFIXES = re.compile(
-    r"\.(jsonl?|ndjson|xml|html?|ya?ml|toml|arff|xlsb?|ods|numbers|docx?|pdf|sav|dta|sas7bdat|xpt"
+    r"\.(json|xml|html?|ya?ml|toml|arff|xlsb?|ods|numbers|docx?|pdf|sav|dta|sas7bdat|xpt"
     r"|rds|rdata|mat|h5|hdf5|feather|arrow|pkl|pickle|pth?|db|sqlite3?|zip|gz|tgz|bz2|xz|zst|tar|7z"
     r"|png|jpe?g|tiff?|dcm|nii)"
 )
@@ -120,6 +121,8 @@ def _read(
             return _read_parquet(table, training)
         if suffix == ".gz":
             start, suffix = b"", Path(table.stem).suffix.lower()
+        if suffix in json_lines.SUFFIXES:
+            return json_lines.read_json_lines(table, settings.encoding)
         if _OTHER_SUFFIXES.fullmatch(suffix) or _OTHER_STARTS.match(start):
             raise InputError(f"{table} is in a format that is not read. {_FORMATS}")
         return read_delimited(table, settings, expected, training)

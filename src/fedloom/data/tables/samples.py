@@ -21,12 +21,13 @@ from fedloom.data.tables.pictures import Pictures
 from fedloom.data.tables.read import TableLike, read_table
 from fedloom.data.tables.series import Series, windows_to_label
 from fedloom.data.tables.table import Table
+from fedloom.data.tables.texts import drop_empty_texts, read_texts
 from fedloom.errors import InputError
 from fedloom.settings import suggest
 
 
 def table_source(table: TableLike, settings: DataSettings, needs_groups: bool = True) -> Source:
-    """Until ``finish`` has run, the inputs are row numbers, unless they are images."""
+    """Until ``finish`` has run, the inputs are row numbers, unless they are images or text."""
     named, names = settings.named_columns(), settings.labels
     declared = settings.declared.columns
     expected = [name for name, _ in named] + [column.name for column in declared or ()]
@@ -36,7 +37,13 @@ def table_source(table: TableLike, settings: DataSettings, needs_groups: bool = 
         settings = settings.model_copy(update={"group": None})
         named = settings.named_columns()
     roles.check_survival_columns(content, settings)
-    if not names:
+    if settings.models_language and (names or not settings.texts):
+        raise InputError(
+            "data.label: a language model has none. Remove it, or name it in data.response"
+            if names
+            else f"data.text: name the column of {content.origin} that holds the text"
+        )
+    if not names and not settings.models_language:
         raise InputError(
             f"data.label: name the column of {content.origin} that holds the labels. "
             f"{suggest('label', content.columns)}"
@@ -45,11 +52,15 @@ def table_source(table: TableLike, settings: DataSettings, needs_groups: bool = 
     if needs_groups:
         check_columns(content, settings, "data")
     series = settings.window and Series.of(content, settings, settings.window)
-    if settings.skip_unlabelled:
+    if settings.skip_unlabelled and names:
         roles.drop_unlabelled(content, settings)
-    numbers = Numbers(content, settings, training=True)
-    if settings.numeric_labels:
-        schema, labels = Schema(targets=roles.target_names(settings)), None
+    if settings.texts:
+        drop_empty_texts(content, settings)
+    numbers, labels = Numbers(content, settings, training=True), None
+    if settings.models_language:
+        schema, labels = Schema(), np.zeros(len(content), np.int64)
+    elif settings.numeric_labels:
+        schema = Schema(targets=roles.target_names(settings))
         numbers.add_targets()
     else:
         labels = roles.read_labels(content, settings)
@@ -61,6 +72,8 @@ def table_source(table: TableLike, settings: DataSettings, needs_groups: bool = 
         inputs = _images(table, content, settings.image, settings.declared)
         schema = source.schema.model_copy(update={"bits": 8 * inputs.dtype.itemsize})
         source = replace(source, schema=schema)
+    elif settings.texts:
+        inputs = read_texts(content, settings, training=True)
     else:
         inputs = np.arange(len(content))[:, None]
         features = _features(content, settings, taken, numbers)
@@ -91,6 +104,7 @@ def table_inputs(
 ) -> tuple[list[str], Array | Selection, tuple[str, ...]]:
     """The rows' ids, their unscaled inputs as ``schema`` encodes them, and notes."""
     expected = [settings.image] if settings.image else [c.name for c in schema.columns or ()]
+    expected += settings.texts[:1]
     if not expected:
         raise InputError("This run was not trained on a table. Give it input like its own data.")
     expected += [settings.window.order] if settings.window and settings.window.order else []
@@ -100,6 +114,10 @@ def table_inputs(
     ids = content.text(column) if column else list(map(str, range(len(content))))
     if settings.image:
         inputs = _images(table, content, settings.image, schema)
+    elif settings.texts:
+        inputs = read_texts(content, settings, training=False)
+        if empty := [ids[row] for row in np.flatnonzero(inputs[:, 0] == "")]:
+            content.notes.append(f"Warning: The text is empty in {rows_named(empty)}.")
     else:
         numbers = Numbers(content, settings, training=False)
         features = declared_features(content, schema.columns or (), settings, numbers)

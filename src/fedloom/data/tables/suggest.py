@@ -20,6 +20,7 @@ from fedloom.data.tables.pictures import Pictures
 from fedloom.data.tables.read import read_table
 from fedloom.data.tables.roles import SPLITS, check_survival_columns, label_gaps
 from fedloom.data.tables.table import Table
+from fedloom.data.tables.texts import is_prose
 from fedloom.data.windows import WindowSettings
 
 _SUFFIX = "(id|name|code|no|nr|number)?"
@@ -37,6 +38,9 @@ _RECORDERS = "station sensor device meter machine"
 _PERSONS = "patient subject participant person user writer speaker case"
 _IDS = "id uid uuid index row record sample image"
 _SPLITS = "split set subset partition fold"
+_TEXTS = ".*text|sentence|message|review|tweet|document|content|body|utterance|sms|post"
+_PROMPTS, _CONTEXTS = "instruction|prompt|question", "context|input"
+_RESPONSES = "response|completion|answer|output"
 _IMAGE = r".*\.(png|jpe?g|bmp|tiff?|webp|gif)"
 _FEW = 20
 """Up to this many different values may be classes, and from this many a column names things."""
@@ -70,6 +74,64 @@ class _Suggestion:
 
     def settings(self) -> dict[str, Any]:
         table, given = self._table, self._given
+        label = None if self._choose_texts() else self._choose_label()
+        self._choose("split", self._like([*_patterns(_SPLITS), ".*split.*"], self._is_split))
+        if not (given.inputs or self._has_text):
+            images = ".*(image|img|file|path|photo|picture|scan).*"
+            self._choose("image", self._like([images], self._is_image))
+        if given.window:
+            self._choose_order(given.window)
+        if table.owners.any():
+            # Each site may number its rows from 1.
+            numbered = [name for name in self._free if self._is_id(name) and self._is_own_id(name)]
+            self._choose("id", self._like([*_patterns(_IDS), ".*"], numbered.__contains__))
+        self._choose_owners(label)
+        ids = [name for name in self._free if self._is_id(name)]
+        unique = [name for name in ids if self._count(name) == len(table)]
+        if not (given.inputs or self._has_text) and set(self._free) == set(unique):
+            self._choose("image", list(filter(self._is_image, unique)))
+        if set(self._free) == set(ids) and self._may_have_text:
+            self._choose("text", list(filter(self._is_prose, ids)))
+            unique = [name for name in unique if name in self._free]
+        self._choose("id", self._like([*_patterns(_IDS), ".*"], unique.__contains__))
+        if not (given.image or given.inputs or "image" in self._found or self._has_text):
+            unfit = [name for name in self._free if name in ids or self._is_unfit(name)]
+            if unfit:
+                self._found["ignore"] = [*given.ignore, *unfit]
+        return self._found
+
+    @property
+    def _has_text(self) -> bool:
+        return bool(self._given.texts or "text" in self._found)
+
+    @property
+    def _may_have_text(self) -> bool:
+        given = self._given
+        other = given.inputs or given.image or given.window or "image" in self._found
+        return not other and self._is_open("text")
+
+    def _choose_texts(self) -> bool:
+        """Returns whether the task is to model language, which needs no label."""
+        given = self._given
+        responses = [] if given.labels else self._like([_RESPONSES], self._is_prose)
+        if (
+            self._may_have_text
+            and responses
+            and (prompts := self._like([_PROMPTS], self._is_prose))
+        ):
+            contexts = self._like([_CONTEXTS], self._is_flat)[:1]
+            self._choose("response", responses)
+            self._choose("text", prompts)
+            self._found |= {"text": [prompts[0], *contexts]} if contexts else {}
+            return True
+        if self._may_have_text:
+            self._choose(
+                "text", self._like([_TEXTS, *[".*"] * given.models_language], self._is_prose)
+            )
+        return given.models_language
+
+    def _choose_label(self) -> Names:
+        table, given = self._table, self._given
         if not given.labels:
             self._choose("label", [self._label()])
         labels = [table.find(n, "data.label") for n in given.labels] or [self._found["label"]]
@@ -87,27 +149,7 @@ class _Suggestion:
             table.keep(~empty)
             self._names.cache_clear()
             label = self._names(labels[0])
-        self._choose("split", self._like([*_patterns(_SPLITS), ".*split.*"], self._is_split))
-        if not given.inputs:
-            images = ".*(image|img|file|path|photo|picture|scan).*"
-            self._choose("image", self._like([images], self._is_image))
-        if given.window:
-            self._choose_order(given.window)
-        if table.owners.any():
-            # Each site may number its rows from 1.
-            numbered = [name for name in self._free if self._is_id(name) and self._is_own_id(name)]
-            self._choose("id", self._like([*_patterns(_IDS), ".*"], numbered.__contains__))
-        self._choose_owners(label)
-        ids = [name for name in self._free if self._is_id(name)]
-        unique = [name for name in ids if self._count(name) == len(table)]
-        if not given.inputs and set(self._free) == set(unique):
-            self._choose("image", list(filter(self._is_image, unique)))
-        self._choose("id", self._like([*_patterns(_IDS), ".*"], unique.__contains__))
-        if not (given.image or given.inputs or "image" in self._found):
-            unfit = [name for name in self._free if name in ids or self._is_unfit(name)]
-            if unfit:
-                self._found["ignore"] = [*given.ignore, *unfit]
-        return self._found
+        return label
 
     def _label(self) -> str:
         columns = list(self._free)
@@ -132,11 +174,13 @@ class _Suggestion:
             likely = [*self._like([_OUTCOMES], self._varies), *last, *ends]
             likely += filter(self._may_be_label, columns[:-51:-1])
         listed = columns if len(columns) <= 60 else [*columns[:50], "...", *columns[-10:]]
-        raise self._question(
+        question = self._question(
             f"{problem}. Pass --label with one of: {', '.join(listed)}. Which is to be predicted?",
             "label",
             list(dict.fromkeys(likely))[:6],
         )
+        following = {"the text itself, as a language model": {"task.kind": "language-model"}}
+        raise Question(question.text, {**question.answers, **(following if self._has_text else {})})
 
     def _choose_order(self, window: WindowSettings) -> None:
         """Of a date and a time in two columns, neither alone orders the rows."""
@@ -146,7 +190,7 @@ class _Suggestion:
             self._found["window"] = window.model_dump(exclude_unset=True) | {"order": clocks[0]}
             del self._free[clocks[0]]
 
-    def _choose_owners(self, label: Names) -> None:
+    def _choose_owners(self, label: Names | None) -> None:
         sites = self._like(_patterns(_GROUPS), self._repeats)
         if self._given.window and not sites:
             sites = self._like(_patterns(_PERSONS), self._repeats)[:1]
@@ -159,7 +203,8 @@ class _Suggestion:
         persons = self._like(_patterns(_PERSONS), self._repeats)
         if persons and self._is_open("group"):
             person = self._names(persons[0])
-            count, pairs = len(person.names), np.unique([person.codes, label.codes], axis=1)
+            labels = label.codes if label else np.arange(len(self._table))
+            count, pairs = len(person.names), np.unique([person.codes, labels], axis=1)
             # A person with one label would be recognised in the test rows, and not classified.
             rich = len(self._table) >= _ROWS_OF_A_CLIENT * count and pairs.shape[1] > count
             few = count < _FEW and len(self._table) > 2 * count
@@ -224,6 +269,9 @@ class _Suggestion:
             return False
         cells = self._table.text(name)[:20]
         return 2 * sum(bool(self._pictures.named(cell)) for cell in cells) > len(cells)
+
+    def _is_prose(self, name: str) -> bool:
+        return self._kind(name) in ("id", "category") and is_prose(self._table, name)
 
     def _is_flat(self, name: str) -> bool:
         return not self._table.columns[name].type.num_fields

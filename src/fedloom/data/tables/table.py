@@ -33,6 +33,7 @@ class Table:
         places: Array,
         separator: str | None = None,
         header_line: int | None = None,
+        unit: str = "row",
     ) -> None:
         self.origin, self.places, self.separator = origin, places, separator
         self.columns: dict[str, pa.ChunkedArray] = {}
@@ -46,7 +47,7 @@ class Table:
         self.owners = np.zeros(len(places), np.int32)
         """For each row, which of several files it comes from."""
         self.is_sheet = bool(header_line) and not separator
-        self._unit = "line" if header_line else "row"
+        self._unit = "line" if header_line else unit
         self._header = f"{origin}, line {header_line}" if header_line else origin
         self.name_columns(header, columns)
         if not len(places):

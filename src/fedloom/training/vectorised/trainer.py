@@ -41,6 +41,10 @@ class VectorisedTrainer:
         self._model, self._task, self._device = model, task, device
         self._programs: dict[tuple[str, bool], Program | str] = {}
         self._apart: dict[str, bool] = {}
+        if model.heavy:
+            raise Unsupported(
+                "the model is pretrained" if model.pretrained else "the inputs are text"
+            )
         if isinstance(model.probe(1), Mapping):
             raise Unsupported("the inputs are a dict")
         self.whole = self._program(Call(), [model.probe(1).to(device)])

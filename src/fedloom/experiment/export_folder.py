@@ -1,0 +1,158 @@
+"""A fine-tuned model as a folder that transformers and peft load, without fedloom."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedloom.errors import InputError
+from fedloom.experiment.export import TrainedModel
+from fedloom.keys import Key, seeded
+from fedloom.models.biased import Biased
+from fedloom.models.hub.files import Base, blamed, find_base
+from fedloom.models.hub.loading import Loaded, auto_class, load, load_processor, load_tokenizer
+from fedloom.models.hub.network import Pretrained, for_features, head_and_features
+from fedloom.models.lora import AdapterSettings, Shifted
+from fedloom.models.model import probe_of
+
+_log = logging.getLogger(__name__)
+
+
+def export_folder(
+    trained: TrainedModel, adapter: AdapterSettings | None, out: Path, merge: bool
+) -> Path:
+    if out.suffix.lower() in (".safetensors", ".pt2"):
+        raise InputError("--out: a pretrained model is exported as a folder. Name one")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"--out: {out} exists already. Name a new or empty folder.")
+    if trained.threshold:
+        raise InputError("--threshold: transformers has no place for one. Add --no-threshold.")
+    base, schema = find_base(trained.model), trained.schema.features_of or trained.schema
+    with seeded(Key()), torch.no_grad():
+        loaded, factors, shifted = _restored(trained, base)
+        if shifted and not merge:
+            _log.warning("This method changes the base too, so the merged model is written.")
+        whole = merge or shifted or adapter is None
+        options = Pretrained(base, schema, loaded.network, True).options
+        with blamed(base.source):
+            network = _adapted(loaded, base, adapter, factors) if adapter else loaded.network
+            network = network.merge_and_unload() if adapter and whole else network
+    reader = load_tokenizer(base) if schema.is_text else load_processor(base)
+    if schema.is_text:
+        [reader.model_max_length] = schema.shape or ()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent) as temporary:
+            draft = Path(temporary) / "model"
+            with blamed(base.source):
+                network.save_pretrained(draft, **{} if whole else {"save_embedding_layers": False})
+                for each in (loaded.network.config, reader):
+                    each.save_pretrained(draft)
+            text = _readme(trained, base, whole, options)
+            (draft / "README.md").write_text(text, encoding="utf-8")
+            if out.exists():
+                out.rmdir()
+            draft.rename(out)
+    except OSError as error:
+        raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
+    return out
+
+
+def _restored(trained: TrainedModel, base: Base) -> tuple[Loaded, dict[str, Tensor], bool]:
+    """The base with all that was learnt but the LoRA factors, those, and whether it has changed."""
+    module, schema, outputs = trained.module, trained.schema, trained.task.outputs
+    module, bias = (module.network, module.bias) if isinstance(module, Biased) else (module, 0)
+    if source := schema.features_of:
+        loaded, state = for_features(base, source, outputs, "float32"), module.state_dict()
+        sound = [tensor.shape[0] for tensor in state.values()] == [outputs] * 2
+    else:
+        loaded, sound = load(base, schema, outputs), isinstance(module, Pretrained)
+    if not sound:
+        raise InputError(
+            "This method's model is more than one network, so transformers cannot load it. "
+            "Predict from the run folder."
+        )
+    shifts = {p: own for p, own in module.named_modules() if isinstance(own, Shifted)}
+    for path, layer in shifts.items():
+        weight = loaded.network.get_submodule(path[len("network.") : -len(".base_layer")]).weight
+        weight.data = weight + layer.change()
+    state = module.state_dict() if source else module.get_submodule("network").state_dict()
+    if not source:
+        loaded.network.load_state_dict(state, strict=False)
+    if loaded.heads:
+        whole = Pretrained(base, source or schema, loaded.network, True).eval()
+        head = head_and_features(whole, probe_of(source or schema, 1))[0]
+        _set_head(head, *(state.values() if source else (head.weight, head.bias)), bias, trained)
+    return loaded, {name: own for name, own in state.items() if ".lora_" in name}, bool(shifts)
+
+
+def _set_head(head: nn.Linear, weight: Any, own: Any, bias: Any, trained: TrainedModel) -> None:
+    """With a class bias folded in, and with the targets in their own units."""
+    scaling = trained.task.scaling if trained.task.standardised else ((0.0,), (1.0,))
+    mean, std = map(torch.tensor, scaling)
+    offset = ((0 if own is None else own) + bias) * std + mean
+    if head.bias is None and offset.any():
+        raise InputError(
+            "This model's head has no bias in transformers, and the run has learnt one. "
+            "Predict from the run folder."
+        )
+    head.weight.data = weight * std[:, None]
+    if head.bias is not None:
+        head.bias.data = offset
+
+
+def _adapted(
+    loaded: Loaded, base: Base, adapter: AdapterSettings, factors: dict[str, Tensor]
+) -> Any:
+    from peft import get_peft_model
+
+    # peft saves a head only beside an adapter, so a lone head gets one that changes nothing.
+    settings = adapter if factors else AdapterSettings(rank=1)
+    config = loaded.lora_config(settings, modules_to_save=list(loaded.heads) or None)
+    config.target_modules = config.target_modules if factors else {min(config.target_modules)}
+    if not loaded.heads:
+        config.task_type = "CAUSAL_LM"
+    loaded.network.name_or_path = loaded.network.config.name_or_path = base.source
+    network = get_peft_model(loaded.network, config, revision=base.settings.revision)
+    for name, tensor in factors.items():
+        loaded.network.get_parameter(name).copy_(tensor)
+    return network
+
+
+def _readme(trained: TrainedModel, base: Base, whole: bool, options: dict[str, bool]) -> str:
+    schema = trained.schema.features_of or trained.schema
+    kind, reader = auto_class(schema), "AutoTokenizer" if schema.is_text else "AutoImageProcessor"
+    lines = ["import transformers", *["import peft"] * (not whole), "", 'folder = "."']
+    if whole:
+        lines.append(f"model = transformers.{kind}.from_pretrained(folder)")
+    else:
+        lines += [
+            f"base = transformers.{kind}.from_pretrained(",
+            f"    {base.source!r},",
+            f"    revision={base.settings.revision!r},",
+            "    config=transformers.AutoConfig.from_pretrained(folder),",
+            "    ignore_mismatched_sizes=True,",
+            ")",
+            "model = peft.PeftModel.from_pretrained(base, folder).eval()",
+        ]
+    inputs = "texts, padding=True, truncation=True" if schema.is_text else "images"
+    further = "".join(f", {key}={value}" for key, value in options.items())
+    lines += [
+        f"reader = transformers.{reader}.from_pretrained(folder)",
+        f'logits = model(**reader({inputs}, return_tensors="pt"){further}).logits',
+    ]
+    if schema.task != "language-model":
+        use = "`model.config.id2label` names the outputs."
+    elif trained.data.response:
+        use = (
+            "A prompt goes through the tokeniser's chat template. If it has none, put its "
+            "`bos_token` before the prompt, and an empty line after it."
+        )
+    else:
+        use = "Each training text began with the tokeniser's `bos_token`."
+    what = "A fine-tuned model" if whole else "An adapter"
+    code = "\n".join(lines)
+    return f"# {what}, trained with fedloom\n\n```python\n{code}\n```\n\n{use}\n"

@@ -1,0 +1,1 @@
+"""Pretrained models through transformers, which is imported only when one is used."""
