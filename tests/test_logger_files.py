@@ -39,4 +39,4 @@ def test_gzip_is_unpacked_and_its_damage_is_named(tmp_path):
         with pytest.raises(InputError, match="is damaged, or is not a gzip file"):
             cells(tmp_path / "log.csv.gz", broken)
     with pytest.raises(InputError, match="format that is not read"):
-        cells(tmp_path / "log.jsonl.gz", packed)
+        cells(tmp_path / "log.json.gz", packed)

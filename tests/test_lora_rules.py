@@ -1,10 +1,15 @@
 """The algebra of the rules for LoRA, against each client's own result."""
 
+import shutil
 
 import pytest
+import tomli_w
 import torch
 from support import engine_of, state_of
+from test_sites import Relay
+from tiny_models import TOPICS, sentences, tiny
 
+from fedloom import RunError
 from fedloom.evaluation.predictors import owners
 from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.file import read_experiment
@@ -76,6 +81,35 @@ def test_fedsa_lora_averages_a_and_leaves_the_rest_with_each_client(two_rounds):
         assert any(
             all(kept[n].equal(t) for n, t in own.without(shared).items()) for own, _ in clients
         )
+
+
+def at_sites(lab, *which):
+    relay, experiment = Relay(lab.folder), lab.experiment(*which)
+    for name, rows in sentences().groupby("site"):
+        rows.to_csv(lab.folder / f"{name}.csv", index=False)
+    schema = {} if "reply" in which else {"classes": sorted(TOPICS)}
+    experiment["data"] |= {"group": "site", "schema": schema}
+    del experiment["partition"]
+    relay.file.write_text(tomli_w.dumps(experiment))
+    return relay
+
+
+@pytest.mark.slow
+def test_a_site_verifies_its_own_copy_of_the_base(lab):
+    relay = at_sites(lab)
+    copy = shutil.copytree(tiny("bert", lab.root)[3:], lab.folder / "copy")
+    relay.overrides["Oslo"] = {"model.name": f"hf:{copy}"}
+    relay.restart()
+    assert relay.run().summary["fingerprint"] == relay.locally().summary["fingerprint"]
+    (copy / "config.json").write_text((copy / "config.json").read_text() + "\n")
+    with pytest.raises(RunError, match="Site Oslo"):
+        relay.run({"seed": 1}, "changed")
+    assert "not those of the run's base" in str(relay.said)
+    relay.overrides["Oslo"] = {"model.name": "hf:lab/elsewhere"}
+    relay.restart()
+    with pytest.raises(RunError, match="Site Oslo"):
+        relay.run({"seed": 2}, "absent")
+    assert "downloads nothing unasked" in str(relay.said)
 
 
 @pytest.mark.slow

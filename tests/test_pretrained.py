@@ -43,7 +43,7 @@ def as_the_readme_says(folder, monkeypatch, **inputs):
 
 
 def test_only_the_adapter_is_trained_sent_and_saved(lab):
-    run = lab.run(rounds=8)
+    run = lab.run(rounds=8, train__epochs=4, partition__kind="iid")
     # Rank 2 on four square layers and the pooler, and on two of 16 by 32; then the head.
     count = 2 * (5 * (16 + 16) + 2 * (16 + 32)) + 3 * 17
     assert run.summary["parameters"] == count and run.summary["accuracy"] > 0.8

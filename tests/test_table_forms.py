@@ -123,10 +123,12 @@ def test_a_column_name_may_hold_a_line_break(place, ending):
     assert ([column.name for column in data.schema.columns], data.source_rows) == (names, 10)
 
 
-@pytest.mark.parametrize("name", ["t.json", "t.jsonl", "t.csv", "t"])
+@pytest.mark.parametrize("name", ["t.json", "t.csv", "t"])
 def test_another_format_gets_the_list_of_those_that_are_read(name):
     Path(name).write_text(json.dumps([dict(zip(HEADER, row, strict=True)) for row in ROWS]))
-    with pytest.raises(InputError, match=r"not read.*CSV, TSV and Parquet.*\.xlsx.*\.npz"):
+    with pytest.raises(
+        InputError, match=r"not read.*CSV, TSV, JSON Lines and Parquet.*\.xlsx.*\.npz"
+    ):
         load(Path(name))
 
 

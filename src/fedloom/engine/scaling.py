@@ -40,14 +40,18 @@ class _Scaling(Method):
     def gather(self, node: Node) -> None:
         # Which classes and categories a node has is told by the counts and sums that are not zero.
         counts = node.data.class_counts() if "classes" in self.learnt else ()
-        sums: Any = moments(node.data), counts
+        sums: Any = () if self.described.keeps_types else moments(node.data), counts
         sums += (target_moments(node.data),) if self.described.targets else ()
         if below := node.total(self.sums):
             sums = plus(sums, below.sum)
         if node.name in self.inward:
             node.send(self.sums, self.inward[node.name], sums)
         else:
-            node.state["mean"], node.state["std"] = standardising(sums[0], self.described)
+            node.state["mean"], node.state["std"] = (
+                ([0.0], [1.0])
+                if self.described.keeps_types
+                else standardising(sums[0], self.described)
+            )
             if self.described.targets:
                 node.state["target_mean"], node.state["target_std"] = standardising(
                     sums[2], Schema()

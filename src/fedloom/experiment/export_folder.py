@@ -67,7 +67,7 @@ def _restored(trained: TrainedModel, base: Base) -> tuple[Loaded, dict[str, Tens
     module, bias = (module.network, module.bias) if isinstance(module, Biased) else (module, 0)
     if source := schema.features_of:
         loaded, state = for_features(base, source, outputs, "float32"), module.state_dict()
-        sound = [tensor.shape[0] for tensor in state.values()] == [outputs] * 2
+        sound = state.keys() <= {"0.weight", "0.bias"}
     else:
         loaded, sound = load(base, schema, outputs), isinstance(module, Pretrained)
     if not sound:
@@ -85,7 +85,8 @@ def _restored(trained: TrainedModel, base: Base) -> tuple[Loaded, dict[str, Tens
     if loaded.heads:
         whole = Pretrained(base, source or schema, loaded.network, True).eval()
         head = head_and_features(whole, probe_of(source or schema, 1))[0]
-        _set_head(head, *(state.values() if source else (head.weight, head.bias)), bias, trained)
+        learnt: Any = module.get_submodule("0") if source else head
+        _set_head(head, learnt.weight, learnt.bias, bias, trained)
     return loaded, {name: own for name, own in state.items() if ".lora_" in name}, bool(shifts)
 
 

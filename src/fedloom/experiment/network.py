@@ -12,8 +12,8 @@ from fedloom.errors import InputError
 from fedloom.experiment.encoding import encoded
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key, seeded
-from fedloom.models.catalogue import Linear
 from fedloom.models.hub.files import find_base
+from fedloom.models.hub.loading import head_has_bias
 from fedloom.models.hub.network import pretrained
 from fedloom.models.ids import are_whole, check_ids, example_ids, lookups
 from fedloom.models.model import Model
@@ -104,8 +104,9 @@ def _check_suits(
 
 def _built(experiment: Experiment, dataset: Dataset) -> tuple[nn.Module, Dataset]:
     settings, task = experiment.model, dataset.task
-    if experiment.trains_head_alone:
-        return Linear().build(dataset.shape, task.outputs), dataset
+    if source := dataset.schema.features_of:
+        bias = head_has_bias(find_base(settings), source)
+        return nn.Sequential(nn.Linear(*dataset.shape, task.outputs, bias=bias)), dataset
     if not settings.pretrained:
         return settings.build(dataset.shape, task.outputs, bool(task.vocabulary)), dataset
     module, notes = pretrained(

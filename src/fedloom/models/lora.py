@@ -59,7 +59,8 @@ class Shifted(nn.Module):
 
     def __init__(self, adapted: Any, shape: torch.Size) -> None:
         super().__init__()
-        [self.scale], self.transposed = adapted.scaling.values(), adapted.fan_in_fan_out
+        [self.scale] = adapted.scaling.values()
+        self.transposed = getattr(adapted, "fan_in_fan_out", False)
         self.base_layer = adapted.base_layer
         self.register_buffer("residual", torch.zeros(shape))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from fedloom.data.schema import Schema
 from fedloom.errors import InputError
-from fedloom.models.hub.files import Base
+from fedloom.models.hub.files import Base, blamed
 from fedloom.models.lora import AdapterSettings
 from fedloom.settings import suggest
 
@@ -94,6 +94,15 @@ def load(base: Base, schema: Schema, outputs: int, dtype: str = "float32") -> Lo
             f"{lacking[0]}. Is it a model for this task?"
         )
     return loaded
+
+
+def head_has_bias(base: Base, schema: Schema) -> bool:
+    import transformers
+
+    config, kind = base.load(transformers.AutoConfig), getattr(transformers, auto_class(schema))
+    with blamed(base.source), torch.device("meta"):
+        layers = kind.from_config(config, trust_remote_code=False).modules()
+    return [layer.bias is not None for layer in layers if isinstance(layer, nn.Linear)][-1]
 
 
 def load_tokenizer(base: Base) -> Any:

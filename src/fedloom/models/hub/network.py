@@ -93,7 +93,7 @@ def pretrained(
     network, total = loaded.network, loaded.network.num_parameters()
     with blamed(base.source):
         if base.settings.checkpointing:
-            network.gradient_checkpointing_enable({"use_reentrant": False})
+            network.activation_checkpointing_enable()
             network.disable_input_require_grads()
         if adapter:
             inject_adapter_in_model(loaded.lora_config(adapter), network)
