@@ -24,7 +24,8 @@ ROLES = {"text": "text", "label": "topic"}
 
 
 def read(path, **data):
-    return split_data(read_experiment({"data": {"source": str(path), "test_share": 0, **data}}))[0]
+    data = {"source": str(path), "test_share": 0, **data}
+    return split_data(read_experiment({"data": data, "partition": {"clients": 1}}))[0]
 
 
 def as_lines(table):
