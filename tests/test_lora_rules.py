@@ -1,6 +1,7 @@
 """The algebra of the rules for LoRA, against each client's own result."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import tomli_w
@@ -12,7 +13,10 @@ from tiny_models import TOPICS, sentences, tiny
 from fedloom import RunError
 from fedloom.evaluation.predictors import owners
 from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.description.writing import to_describe
 from fedloom.experiment.file import read_experiment
+from fedloom.experiment.observer import Observer
+from fedloom.sites.host import SiteHost
 from fedloom.training.trainer import Trainer
 
 
@@ -129,3 +133,11 @@ def test_sites_load_their_own_base_and_give_the_local_result(lab, which, method)
         assert ours.summary["loss"] == pytest.approx(local.summary["loss"], rel=1e-3)
     else:
         assert ours.summary["fingerprint"] == local.summary["fingerprint"]
+
+
+def test_sites_describe_the_labels_of_their_texts(lab):
+    relay = at_sites(lab)
+    host = SiteHost(["Lyon", "Oslo", "São Paulo"], lambda: nullcontext(relay))
+    experiment = to_describe(read_experiment(relay.file))
+    profiles = host.profiles(experiment, Given(), 5, lab.folder / "out", Observer())
+    assert profiles.pooled.columns[0].counts == [(40, 40)] * 3

@@ -3,6 +3,7 @@
 import gzip
 import json
 import tomllib
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -41,7 +42,8 @@ def test_json_lines_give_the_samples_of_a_csv_file(tmp_path):
     (tmp_path / "t.NDJSON.gz").write_bytes(gzip.compress(as_lines(table).encode()))
     wanted = read(tmp_path / "t.csv", **ROLES).train
     assert sorted(wanted.inputs[:][:, 0]) == sorted(table.text)
-    for name in "t.jsonl", "t.NDJSON.gz":
+    (tmp_path / "mac.jsonl").write_bytes(unicodedata.normalize("NFD", as_lines(table)).encode())
+    for name in "t.jsonl", "t.NDJSON.gz", "mac.jsonl":
         found = read(tmp_path / name, **ROLES).train
         assert (found.inputs[:] == wanted.inputs[:]).all() and (found.labels == wanted.labels).all()
 
@@ -154,3 +156,13 @@ def test_text_that_cannot_be_used_is_refused(tmp_path, data, settings, message):
     sentences().to_csv(tmp_path / "t.csv", index=False)
     with pytest.raises(InputError, match=message):
         run(tmp_path, data, **settings)
+
+
+def test_of_text_only_the_labels_are_described(tmp_path):
+    sentences().to_csv(tmp_path / "t.csv", index=False)
+    data = {"source": str(tmp_path / "t.csv"), "text": "text", "group": "site"}
+    described = fedloom.describe({"data": data | ROLES}, tmp_path / "out", progress=False)
+    assert list(described.summary["columns"]) == ["topic"]
+    for own in {"data.response": "topic"}, {"task.kind": "language-model"}:
+        with pytest.raises(InputError, match="has only text"):
+            fedloom.describe({"data": data}, tmp_path / "other", overrides=own)

@@ -76,6 +76,8 @@ def init(
     assignments: Assignments = None,
 ) -> None:
     """Look at your data, and write a commented experiment file that suits it."""
+    from fedloom.experiment.file import read_experiment
+
     named = {"data.label": label[0] if label and not label[1:] else label, "data.group": group}
     overrides = {key: value for key, value in named.items() if value} | _overrides(assignments)
     while True:
@@ -87,7 +89,7 @@ def init(
                 raise
             overrides |= ask(question)
     file = shlex.quote(str(out))
-    if data[1:] or group:
+    if (data[1:] or group) and not read_experiment(out).data.texts:
         print(printable(f"To compare the sites' columns: fedloom describe {file} --out runs/data"))
     print(printable(f"Wrote {out}. Next: fedloom run {file} --out runs/first"))
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedloom.data.dataset import Array, Dataset, Split
 from fedloom.data.prepare import NONE_HELD_OUT
 from fedloom.data.schema import Schema
+from fedloom.errors import InputError
 from fedloom.tasks.task import pixel_counts
 
 DIGITS = tuple("0123456789")
@@ -53,6 +54,11 @@ class Profile(_Form):
 
 def variables(schema: Schema, label: str = "label") -> list[Variable]:
     """A table's inputs, and then the outcomes."""
+    if schema.task == "language-model":
+        raise InputError(
+            "task.kind: a language model's data has only text, which is not described. "
+            "`fedloom partition` shows how many texts each client has."
+        )
     inputs = [Variable(column.name, column.categories) for column in schema.columns or ()]
     if schema.task == "single-label":
         outcomes = [(label, schema.classes)]

@@ -4,6 +4,7 @@ Strings have the shape (samples, 2): a text, and its response or "". Tokens are 
 sample, filled up with `PADDING`. A language model's label is the place of its first scored token.
 """
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,8 +19,10 @@ PADDING = -1
 
 
 def as_texts(texts: Sequence[str], responses: Sequence[str] | None = None) -> Array:
+    """Line breaks and accents are stored in one way, whichever system saved them."""
     array = np.full((len(texts), 2), "", object)
-    array[:, 0], array[:, 1] = texts, "" if responses is None else responses
+    for place, cells in enumerate([texts] if responses is None else [texts, responses]):
+        array[:, place] = [unicodedata.normalize("NFC", c.replace("\r\n", "\n")) for c in cells]
     return array
 
 

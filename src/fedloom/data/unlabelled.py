@@ -82,7 +82,7 @@ def read_unlabelled(data: Any, settings: DataSettings, schema: Schema) -> Unlabe
 def _texts(given: list[Any]) -> Unlabelled:
     for row in (row for row, text in enumerate(given) if not isinstance(text, str)):
         raise InputError(f"This model reads text, and item {row} is a {type(given[row]).__name__}")
-    return Unlabelled(as_texts([text.strip().replace("\r\n", "\n") for text in given]))
+    return Unlabelled(as_texts([text.strip() for text in given]))
 
 
 def _images(files: list[Path], root: Path, schema: Schema, notes: tuple[str, ...]) -> Unlabelled:

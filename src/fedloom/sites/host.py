@@ -41,7 +41,8 @@ class SiteHost(Host):
         self, experiment: Experiment, given: Given, minimum: int, out: Path, observer: Observer
     ) -> Profiles:
         # Sites build a network for every request, although this one does not use it.
-        name = "unet" if declared_schema(experiment).extent else "linear"
+        schema = declared_schema(experiment)
+        name = "unet" if schema.extent else "lstm" if schema.is_text else "linear"
         assembly = self.assemble(read_experiment(experiment, {"model.name": name}), given)
         world, described = assembly.world, variables_of(experiment, assembly.world.dataset)
         ledger = Ledger(world.topology, {}, lambda line: None)

@@ -50,5 +50,4 @@ def is_prose(table: Table, name: str) -> bool:
 
 
 def _cells(table: Table, name: str, key: str) -> list[str]:
-    """Line breaks within a cell are the same, whichever system saved the file."""
-    return [cell.replace("\r\n", "\n") for cell in table.text(table.find(name, key))]
+    return list(table.text(table.find(name, key)))
