@@ -44,8 +44,8 @@ def as_the_readme_says(folder, monkeypatch, **inputs):
 
 def test_only_the_adapter_is_trained_sent_and_saved(lab):
     run = lab.run(rounds=8, train__epochs=4, partition__kind="iid")
-    # Rank 2 on four square layers and the pooler, and on two of 16 by 32; then the head.
-    count = 2 * (5 * (16 + 16) + 2 * (16 + 32)) + 3 * 17
+    # Rank 2 on four square layers, and on two of 16 by 32; then the head.
+    count = 2 * (4 * (16 + 16) + 2 * (16 + 32)) + 3 * 17
     assert run.summary["parameters"] == count and run.summary["accuracy"] > 0.8
     for name in "start.safetensors", "model.safetensors":
         saved = safetensors.torch.load_file(run.path / name)
@@ -59,8 +59,8 @@ def test_only_the_adapter_is_trained_sent_and_saved(lab):
 EXPORTS = [
     ("bert", "topic", "lora", False, {}),
     ("distilbert", "cost", "head", False, {}),
-    ("vit", "pictures", "lora", False, {"model__size": 16}),
-    pytest.param("bert", "cost", "lora", True, {}, marks=slow),
+    ("vit", "pictures", "lora", False, {"model__size": 16, "adapter__head_scale": 10}),
+    pytest.param("bert", "cost", "lora", True, {"adapter__head_scale": 3}, marks=slow),
     pytest.param("bert", "topic", None, False, {}, marks=slow),
     pytest.param("bert", "topic", "lora", False, {"method__name": "ffa-lora"}, marks=slow),
     pytest.param(
@@ -126,6 +126,24 @@ def test_the_heads_features_are_computed_once(lab, monkeypatch):
     monkeypatch.setattr("fedloom.experiment.encoding.for_features", None)
     assert lab.run("bert", "topic", "head").summary["fingerprint"] == first.summary["fingerprint"]
     assert first.summary["parameters"] == 3 * 17
+
+
+def test_a_new_head_reads_the_first_token_and_not_the_old_pooler(lab):
+    model = world_of(lab).model
+    network, x = model.build().eval(), model.probe(2)
+    first = network.network.bert(**x).last_hidden_state[:, 0]
+    torch.testing.assert_close(network(x), network.network.classifier(first.tanh()))
+
+
+def test_a_scaled_head_starts_alike_and_takes_longer_steps(lab):
+    def logits(**own):
+        one_step = {"rounds": 1, "train__steps": 1, "partition__clients": 1}
+        run = lab.run(**one_step, adapter__alpha=1e-9, **own)
+        logs = np.log(fedloom.predict(run, TEXTS).probabilities)
+        return logs - logs.mean(1, keepdims=True)
+
+    start = logits(train__lr=0, adapter__head_scale=5)
+    assert logits(adapter__head_scale=5) - start == approx(5 * (logits() - start), abs=1e-4)
 
 
 def weights_of(run):
@@ -234,6 +252,8 @@ def test_a_folder_that_cannot_be_used_is_refused(lab, config, message):
         (("bert", "pictures"), {}, "cannot be used|no image processor"),
         (("vit", "topic"), {}, "has no tokeniser"),
         (("gpt2", "reply", "head"), {}, "gets no new head"),
+        (("gpt2", "reply"), {"adapter__head_scale": 2}, "gets no new head"),
+        (("vit", "pictures"), {"train__group_by_length": True}, "that reads text"),
         (("bert", "topic", None), {"model__dtype": "bfloat16"}, "for a frozen base"),
         ((), {"adapter__targets": ["querry"]}, "Did you mean 'query'"),
         ((), {"data__max_length": 33}, "at most 32 tokens"),

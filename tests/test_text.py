@@ -19,6 +19,7 @@ from fedloom.experiment.file import read_experiment
 from fedloom.experiment.starter import write_starter
 from fedloom.models.tokens import Tokeniser
 from fedloom.tasks.task import UNSCORED
+from fedloom.training.reference import ReferenceTrainer
 
 START = END = 256
 ROLES = {"text": "text", "label": "topic"}
@@ -166,3 +167,20 @@ def test_of_text_only_the_labels_are_described(tmp_path):
     for own in {"data.response": "topic"}, {"task.kind": "language-model"}:
         with pytest.raises(InputError, match="has only text"):
             fedloom.describe({"data": data}, tmp_path / "other", overrides=own)
+
+
+def test_batches_grouped_by_length_hold_every_text_once_and_come_in_random_order(
+    tmp_path, monkeypatch
+):
+    texts = pd.DataFrame({"text": ["x" * n for n in range(1, 31)], "topic": list("ab") * 15})
+    texts.to_csv(tmp_path / "t.csv", index=False)
+    loss, seen = ReferenceTrainer._loss, []
+
+    def noted(self, order, given, weights, samples, noise):
+        seen.append((samples.x["attention_mask"].sum(1) - 1).tolist())
+        return loss(self, order, given, weights, samples, noise)
+
+    monkeypatch.setattr(ReferenceTrainer, "_loss", noted)
+    train = {"batch_size": 4, "group_by_length": True}
+    run(tmp_path, ROLES | {"test_share": 0}, rounds=1, partition={"clients": 1}, train=train)
+    assert seen != sorted(seen) == [list(range(n, min(n + 4, 31))) for n in range(1, 31, 4)]

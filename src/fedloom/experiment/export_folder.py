@@ -86,15 +86,17 @@ def _restored(trained: TrainedModel, base: Base) -> tuple[Loaded, dict[str, Tens
         whole = Pretrained(base, source or schema, loaded.network, True).eval()
         head = head_and_features(whole, probe_of(source or schema, 1))[0]
         learnt: Any = module.get_submodule("0") if source else head
-        _set_head(head, learnt.weight, learnt.bias, bias, trained)
+        scale = getattr(module, "head_scale", 1.0)
+        own = bias + (0 if learnt.bias is None else scale * learnt.bias)
+        _set_head(head, scale * learnt.weight, own, trained)
     return loaded, {name: own for name, own in state.items() if ".lora_" in name}, bool(shifts)
 
 
-def _set_head(head: nn.Linear, weight: Any, own: Any, bias: Any, trained: TrainedModel) -> None:
-    """With a class bias folded in, and with the targets in their own units."""
+def _set_head(head: nn.Linear, weight: Tensor, bias: Any, trained: TrainedModel) -> None:
+    """With the targets in their own units."""
     scaling = trained.task.scaling if trained.task.standardised else ((0.0,), (1.0,))
     mean, std = map(torch.tensor, scaling)
-    offset = ((0 if own is None else own) + bias) * std + mean
+    offset = bias * std + mean
     if head.bias is None and offset.any():
         raise InputError(
             "This model's head has no bias in transformers, and the run has learnt one. "

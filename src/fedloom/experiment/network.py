@@ -75,6 +75,8 @@ def _check_suits(
             "model.name: a pretrained model has its own weights, head and features. Remove "
             "model.weights, model.head and embedding.features."
         )
+    if experiment.train.group_by_length and not dataset.schema.is_text:
+        raise InputError("train.group_by_length: this is for a network that reads text. Remove it")
     if experiment.train.micro_batch_size and not dataset.task.per_sample:
         raise InputError("train.micro_batch_size: this task's loss needs a whole batch. Remove it")
     if schema.is_text and type(module).__module__.startswith(("transformers.", "peft.")):

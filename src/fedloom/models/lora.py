@@ -20,6 +20,9 @@ class AdapterSettings(Settings):
     """By default, twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """On the input of A."""
+    head_scale: PositiveFloat = 1.0
+    """Beside LoRA, the last layer's output is multiplied by this, and its start is divided by it.
+    Under Adam it then learns so many times faster."""
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The layers to adapt, by the ends of their names. By default, all dense ones below the head,
     or if there are none, all convolutions."""

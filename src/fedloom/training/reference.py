@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -49,6 +50,15 @@ def joined(outputs: list[Tensor]) -> Tensor:
     return torch.cat(outputs)
 
 
+def _batches(order: Order[Fit], epoch: int, sizes: list[int]) -> list[Samples]:
+    samples = order.request.data.shuffled(order.key("epoch", epoch))
+    spans = [slice(a, b) for a, b in pairwise(accumulate(sizes, initial=0)) if a < b]
+    if order.train.group_by_length:
+        samples = samples[samples[: sum(sizes)].by_length_order()]
+        spans = [spans[n] for n in order.key("batches", epoch).numpy().permutation(len(spans))]
+    return [samples[span] for span in spans]
+
+
 class ReferenceTrainer:
     def __init__(self, model: Model, task: Task, device: torch.device) -> None:
         self._model, self._task, self._device = model, task, device
@@ -72,15 +82,13 @@ class ReferenceTrainer:
             moving = weights.only(names)
             optimizer = self._optimizer(order, moving)
             for epoch, (full, last) in enumerate(epochs_of(len(fit.data), train, self._model)):
-                samples = fit.data.shuffled(order.key("epoch", epoch))
-                for size in [train.batch_size] * full + [last] * bool(last):
-                    batch = order, given, weights, samples[:size], noise
+                for samples in _batches(order, epoch, [train.batch_size] * full + [last]):
+                    batch = order, given, weights, samples, noise
                     optimizer.zero_grad()
                     loss = self._accumulated(*batch, backward=bool(moving))
                     if moving and fit.ascent:
                         with _uphill(moving, fit.ascent):
                             self._accumulated(*batch, backward=True)
-                    samples = samples[size:]
                     for name, weight in moving.items():
                         if weight.grad is not None and name in anchor:
                             weight.grad.add_(weight.detach() - anchor[name], alpha=fit.pull)

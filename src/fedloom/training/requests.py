@@ -34,6 +34,8 @@ class TrainSettings(Settings):
     """The last batch of an epoch may be smaller."""
     micro_batch_size: Count | None = None
     """To save memory, a step's gradient is accumulated over passes of this many samples."""
+    group_by_length: bool = False
+    """For text: batches hold texts of like length, and come in random order. It saves padding."""
     epochs: Annotated[int, Field(gt=0, le=100_000)] = 1
     """Passes over a client's samples in a round."""
     steps: Annotated[int, Field(gt=0, le=10**7)] | None = None

@@ -21,7 +21,9 @@ class Loaded:
     fresh: frozenset[str]
     """The weights that the files lack, or have in another shape."""
     heads: tuple[str, ...]
-    """The layers that are trained whole beside an adapter."""
+    """The layers that are saved whole beside an adapter."""
+    bypassed: tuple[str, ...] = ()
+    """Those of them that pass their input on, and that an adapter leaves so."""
 
     def in_head(self, name: str) -> bool:
         return f"{name}.".startswith(tuple(f"{head}." for head in self.heads))
@@ -85,15 +87,26 @@ def load(base: Base, schema: Schema, outputs: int, dtype: str = "float32") -> Lo
     fresh = {*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])} & named.keys()
     body = f"{network.base_model_prefix}."
     heads = {name.partition(".")[0] for name in named if not name.startswith(body)}
-    # Checkpoints for masked words lack the layer that pools a text.
-    heads |= {name.rpartition(".")[0] for name in fresh if ".pooler." in name}
-    loaded = Loaded(network, frozenset(fresh), tuple(sorted(heads)) * classifies)
+    headless = classifies and any(not name.startswith(body) for name in found["missing_keys"])
+    bypassed = _bypass_pooler(network) if headless else ()
+    loaded = Loaded(network, frozenset(fresh), (*sorted(heads), *bypassed) * classifies, bypassed)
     if lacking := sorted(name for name in fresh if not loaded.in_head(name)):
         raise InputError(
             f"model.name: {base.source} lacks weights that {type(network).__name__} needs, such as "
             f"{lacking[0]}. Is it a model for this task?"
         )
     return loaded
+
+
+def _bypass_pooler(network: Any) -> tuple[str, ...]:
+    """BERT's pooler was trained for another head, or never, and a new head learns slowly on it."""
+    found = []
+    for path, layer in network.base_model.named_modules(prefix=network.base_model_prefix):
+        if "pooler" in path.split(".") and isinstance(layer, nn.Linear):
+            nn.init.eye_(layer.weight)
+            nn.init.zeros_(layer.bias)
+            found.append(path)
+    return tuple(found)
 
 
 def head_has_bias(base: Base, schema: Schema) -> bool:

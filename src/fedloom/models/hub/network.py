@@ -13,6 +13,7 @@ from fedloom.models.base import OnBase, make_base
 from fedloom.models.hub.files import Base, blamed
 from fedloom.models.hub.loading import Loaded, load, load_processor
 from fedloom.models.lora import AdapterSettings
+from fedloom.models.model import probe_of
 
 
 class Pretrained(OnBase):
@@ -22,6 +23,7 @@ class Pretrained(OnBase):
         super().__init__()
         self.network: Any = network
         self._frozen, self._reduced = frozen, base.settings.dtype != "float32"
+        self.head_scale = 1.0
         self._processor = None if schema.is_text else load_processor(base)
         top = 255 / (2 ** (schema.bits or 8) - 1)
         self._pixels = [[top * each for each in own or ()] for own in (schema.mean, schema.std)]
@@ -43,7 +45,7 @@ class Pretrained(OnBase):
             ids = input_ids.where(attention_mask > 0, self.network.config.pad_token_id or 0)
             inputs = {"input_ids": ids, "attention_mask": attention_mask}
         logits: Tensor = self.call(**inputs, **self.options).logits
-        return logits.float()
+        return logits.float() if self.head_scale == 1 else self.head_scale * logits.float()
 
     def call(self, **inputs: Any) -> Any:
         if not self._reduced:
@@ -98,7 +100,8 @@ def pretrained(
         if adapter:
             inject_adapter_in_model(loaded.lora_config(adapter), network)
     for name, weight in network.named_parameters():
-        weight.requires_grad = not adapter or ".lora_" in name or loaded.in_head(name)
+        in_head = loaded.in_head(name) and not name.startswith(loaded.bypassed)
+        weight.requires_grad = not adapter or ".lora_" in name or in_head
         if weight.requires_grad:
             weight.data = weight.data.to(torch.float32, copy=True)
     trained = network.num_parameters(only_trainable=True)
@@ -106,9 +109,18 @@ def pretrained(
     if adapter:
         make_base(network)
         notes = [f"{trained:,} weights are trained, on a frozen {base.source} of {total:,}."]
+    if loaded.bypassed:
+        notes.append("The pooler's weights are replaced by the identity, which suits a new head.")
     if loaded.heads and not loaded.fresh:
         notes.append(f"The head starts as {base.source} has it, for classes in that model's order.")
-    return Pretrained(base, schema, network, adapter is not None).eval(), notes
+    module = Pretrained(base, schema, network, adapter is not None).eval()
+    if adapter and adapter.head_scale != 1:
+        if not loaded.heads:
+            raise InputError("adapter.head_scale: a language model gets no new head. Remove it")
+        module.head_scale = adapter.head_scale
+        for weight in head_and_features(module, probe_of(schema, 1))[0].parameters():
+            weight.data /= adapter.head_scale
+    return module, notes
 
 
 def for_features(base: Base, schema: Schema, outputs: int, dtype: str) -> Loaded:
