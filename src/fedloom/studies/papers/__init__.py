@@ -7,6 +7,7 @@ from fedloom.studies.papers.flamby import FLAMBY
 from fedloom.studies.papers.hfedsn import HFEDSN
 from fedloom.studies.papers.modelnet import MODELNET
 from fedloom.studies.papers.pkd import PKD
+from fedloom.studies.papers.pretrained import PRETRAINED
 from fedloom.studies.study import Study
 
 STUDIES: dict[str, Study] = {
@@ -17,4 +18,5 @@ STUDIES: dict[str, Study] = {
     "pkd": PKD,
     "modelnet": MODELNET,
     "flamby": FLAMBY,
+    "pretrained": PRETRAINED,
 }
