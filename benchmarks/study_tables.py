@@ -89,7 +89,7 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
         return size(statistics.fmean(known))
     if key == "passes":
         return f"{statistics.fmean(known) / 1e6:.2f} million"
-    if key.endswith("seconds"):
+    if key.endswith(("seconds", "perplexity")):
         return f"{statistics.fmean(known):.3g}"
     spread = f" ± {100 * statistics.stdev(known):.1f}" if known[1:] else ""
     return f"{100 * statistics.fmean(known):.1f}{spread}{lost}"

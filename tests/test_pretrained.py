@@ -315,3 +315,38 @@ def test_adapters_work_with_other_methods_and_parts(lab, overrides):
     run = lab.run(rounds=6, **sgd, **overrides)
     assert run.summary["loss"] < before
     assert max(line["bytes"] for line in ledger_of(run)) < 30 * 4 * run.summary["parameters"]
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    ("name", "what", "overrides"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "topic", {"adapter__head_scale": 10}),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "reply", {}),
+        ("facebook/dinov2-small", "pictures", {"model__size": 28}),
+    ],
+)
+def test_published_models_learn_and_export(lab, monkeypatch, name, what, overrides):
+    settings = {"model__name": f"hf:{name}", "partition__kind": "iid", "train__lr": 0.003}
+    run = lab.run("bert", what, **settings, train__batch_size=8, train__steps=3, **overrides)
+    assert run.summary["accuracy"] > 0.6
+    assert (
+        sum(file.stat().st_size for file in run.path.rglob("*"))
+        < 60 * run.summary["parameters"] + 1e6
+    )
+    images = pictures()["train_images"][:5]
+    inputs = {"texts": TEXTS, "images": list(map(Image.fromarray, images))}
+    theirs = as_the_readme_says(fedloom.export(run, lab.folder / "out"), monkeypatch, **inputs)
+    if what == "reply":
+        chat = [{"role": "user", "content": TEXTS[0]}]
+        prompt = theirs["reader"].apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        new = theirs["model"].generate(**prompt, max_new_tokens=3)[
+            0, prompt["input_ids"].shape[1] :
+        ]
+        ours = fedloom.predict(run, TEXTS[:1], max_tokens=3).columns["response"]
+        assert list(ours) == [theirs["reader"].decode(new, skip_special_tokens=True)]
+    else:
+        ours = fedloom.predict(run, images if what == "pictures" else TEXTS).probabilities
+        assert theirs["logits"].detach().softmax(1).numpy() == approx(ours, abs=1e-4)

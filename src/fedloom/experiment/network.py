@@ -108,7 +108,7 @@ def _built(experiment: Experiment, dataset: Dataset) -> tuple[nn.Module, Dataset
     settings, task = experiment.model, dataset.task
     if source := dataset.schema.features_of:
         bias = head_has_bias(find_base(settings), source)
-        return nn.Sequential(nn.Linear(*dataset.shape, task.outputs, bias=bias)), dataset
+        return nn.Sequential(nn.Linear(dataset.shape[0], task.outputs, bias=bias)), dataset
     if not settings.pretrained:
         return settings.build(dataset.shape, task.outputs, bool(task.vocabulary)), dataset
     module, notes = pretrained(

@@ -49,7 +49,8 @@ _COMMENTS = {
     "data.text": "the only input",
     "data.response": "what the model learns to write",
     "adapter.kind": 'or "head", which trains nothing else',
-    "train.micro_batch_size": "samples in a pass. Their gradients are accumulated",
+    "adapter.head_scale": "how many times faster the new head learns",
+    "train.group_by_length": "saves padding",
     "data.inputs": "the only columns that are inputs",
     "data.skip_unlabelled": "rows with an empty label are left out",
     "data.ignore": "columns that are not inputs",
@@ -104,10 +105,11 @@ _LORA = {
         "optimizer": "adamw",
         "lr": 0.002,
         "clip_norm": 1.0,
-        "batch_size": 32,
-        "micro_batch_size": 16,
+        "schedule": "cosine",
+        "batch_size": 16,
     },
 }
+_NEW_HEAD = {"adapter": {"kind": "lora", "rank": 8, "head_scale": 10}}
 _HEAD = {"rounds": 100, "train": {"optimizer": "adam", "lr": 0.01, "schedule": "cosine"}}
 _CHARACTERS = {
     "rounds": 100,
@@ -202,7 +204,11 @@ def _for_text_or_pretrained(given: Experiment, data: DataSettings, named: bool) 
         own = _CHARACTERS if data.models_language else {}
         return {"model": {"name": name}, **own} if data.texts else {}
     head = given.adapter is not None and given.adapter.kind == "head"
-    return {"model": {"name": name}, **(_HEAD if head else _LORA)}
+    if head:
+        return {"model": {"name": name}, **_HEAD}
+    lora: dict[str, Any] = copy.deepcopy(_LORA | ({} if data.models_language else _NEW_HEAD))
+    lora["train"] |= {"group_by_length": True} if data.texts else {}
+    return {"model": {"name": name}, **lora}
 
 
 def _seen_from(out: Path, path: Path | str) -> str:

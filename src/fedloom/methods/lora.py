@@ -1,6 +1,6 @@
 """Rules for LoRA, where the mean of B times the mean of A is not the mean of B @ A."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -52,7 +52,7 @@ class FedSALoRA(FedPer):
 class FedExLoRA(FedAvg):
     """What averaging the factors misses is added to the base, and sent (Singhal et al., 2025)."""
 
-    update: ClassVar = Collect("update")  # type: ignore[misc]
+    update: ClassVar[Any] = Collect("update")  # type: ignore[misc]
 
     def network(self, model: Model, key: Key) -> nn.Module:
         _require_lora(model)
@@ -74,7 +74,7 @@ class FedExLoRA(FedAvg):
         client.send(self.update, client.parent, update, weight=len(client.data))
 
     def aggregate(self, server: Node) -> None:
-        updates, weights = server.collect(self.update), server.state["weights"]  # type: ignore[arg-type]
+        updates, weights = server.collect(self.update), server.state["weights"]
         if not (total := sum(map(updates.weight, updates))):
             return
         every = server.model.lora

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -88,8 +89,7 @@ def find_base(model: ModelSettings, frozen: bool = True, download: bool = True) 
 @contextmanager
 def blamed(source: str) -> Iterator[None]:
     """Also keeps transformers quiet, since the run tells in its own words what was done."""
-    from transformers.utils import logging
-
+    logging: Any = import_module("transformers.utils.logging")
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -170,7 +170,8 @@ def _count_weights(source: str, folder: Path, _stamp: str) -> int:
     config = Base(source, folder, HubSettings()).load(AutoConfig)
     # On the meta device, tensors have shapes and no memory.
     with blamed(source), torch.device("meta"):
-        return int(AutoModel.from_config(config, trust_remote_code=False).num_parameters())
+        network = AutoModel.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    return int(network.num_parameters())
 
 
 def _check_memory(source: str, weights: int, itemsize: int) -> None:

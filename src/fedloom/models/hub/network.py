@@ -57,7 +57,8 @@ class Pretrained(OnBase):
         """A frozen base drops nothing out, and keeps its BatchNorm statistics."""
         super().train(mode and not self._frozen)
         for path, layer in self.named_modules():
-            if not path or ".lora_dropout" in path or getattr(layer, "gradient_checkpointing", 0):
+            checkpoints = getattr(layer, "gradient_checkpointing", False)
+            if not path or ".lora_dropout" in path or checkpoints:
                 layer.training = mode
         return self
 
