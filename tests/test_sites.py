@@ -34,7 +34,7 @@ class Relay:
         self.folder, self.file, self.said = folder, write_consortium(folder), []
         self.meddle = lambda site, request, reply: reply
         self.seen, self._replies, self._ids, self.notes = [], [], count(), Notes()
-        self.overrides = {}
+        self.overrides, self.names = {}, SITES
         self.restart()
 
     def restart(self):
@@ -46,8 +46,9 @@ class Relay:
                 folder / n,
                 cpu,
                 self.said.append,
+                folder / "keys" / n,
             )
-            for n in SITES
+            for n in self.names
         }
 
     def online(self):
@@ -65,7 +66,7 @@ class Relay:
         return replies
 
     def run(self, overrides=None, out="run"):
-        host = SiteHost(list(SITES), lambda: nullcontext(self))
+        host = SiteHost(list(self.names), lambda: nullcontext(self))
         assembly = host.assemble(read_experiment(self.file, overrides), Given())
         return execute(assembly, self.folder / out, self.notes, host)
 

@@ -21,6 +21,7 @@ from fedloom.experiment import export as exporting
 from fedloom.experiment import forget as forgetting
 from fedloom.experiment import predict as predicting
 from fedloom.experiment.assemble import Given
+from fedloom.experiment.description.masked import masked_profiles
 from fedloom.experiment.description.writing import (
     MINIMUM,
     Description,
@@ -262,7 +263,10 @@ def describe(
     settings = to_describe(read_experiment(experiment, overrides))
     with _host(runtime, address, 1, "cpu") as host, closing(ProgressDisplay()) as display:
         observer = display if progress else Observer()
-        profiles = host.profiles(settings, Given(data), minimum, recordable(out), observer)
+        if settings.secure_aggregation:
+            profiles = masked_profiles(host, settings, Given(data), minimum, observer)
+        else:
+            profiles = host.profiles(settings, Given(data), minimum, recordable(out), observer)
     described = write_description(profiles, minimum, Path(out))
     write_report(described.path)
     return described

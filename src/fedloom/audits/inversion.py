@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from fedloom.audits.replay import Overheard, overhear
+from fedloom.audits.replay import overhear
 from fedloom.data.samples import Samples
+from fedloom.engine.channels import Message
 from fedloom.engine.rounds import Progress
 from fedloom.engine.world import World
 from fedloom.training.bound import Batch, BoundModel, Call, Noise
@@ -41,11 +42,14 @@ def invert(world: World, progress: Progress, client: str, steps: int) -> dict[st
             "verdict": "Gradient inversion was not tried: it needs one tensor of floats as input."
         }
     alone = replace(world.clients, train={**world.clients.train, client: rows})
+    usual, single = (
+        overhear(replace(world, clients=c), progress, client) for c in (world.clients, alone)
+    )
+    kind = "masked upload" if usual.sums else "message"
     sent = {
-        "The run's message": _target(world, overhear(world, progress, client)),
-        "Its message, from one sample": _target(
-            world, overhear(replace(world, clients=alone), progress, client)
-        ),
+        f"The run's {kind}": _target(world, usual.messages, usual.fits),
+        f"Its {kind}, from one sample": _target(world, single.messages, single.fits),
+        "Its cohort's sum": _target(world, usual.sums, usual.fits),
     }
     if not any(sent.values()):
         return {
@@ -66,9 +70,9 @@ def invert(world: World, progress: Progress, client: str, steps: int) -> dict[st
     return {"verdict": verdict, "client": client, "attacks": attacks}
 
 
-def _target(world: World, heard: Overheard) -> _Target | None:
-    for message in heard.messages:
-        for fit in heard.fits if message.channel.form != "other" else ():
+def _target(world: World, messages: list[Message], fits: list[Fit]) -> _Target | None:
+    for message in messages:
+        for fit in fits if message.channel.form != "other" else ():
             sent = _tensors(message.payload).only(trainable_names(fit, world.model))
             change = sent if message.channel.form == "update" else sent - fit.weights
             if any(tensor.any() for tensor in change.values()):

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedloom.audits import inversion, membership
+from fedloom.audits import canaries, inversion, membership
 from fedloom.engine.method import Method, channels_of
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.clients import split_data
 from fedloom.experiment.folder import claimed
 from fedloom.experiment.reopen import Reopened, reopen_with_data
+from fedloom.experiment.results import Run
 from fedloom.files import write_json
 from fedloom.keys import seeded
 from fedloom.partitions.clients import find_clients
@@ -59,6 +60,9 @@ def audit(
         if victim is not None and channels_of(world.methods):
             tell(f"Inverting the messages of client {victim}")
             parts["inversion"] = inversion.invert(world, progress, victim, steps)
+        if stated := Run(folder).summary.get("privacy"):
+            tell("Planting canaries")
+            parts["canaries"] = canaries.lower_bound(run.experiment, world, stated)
         parts = {name: part for name, part in parts.items() if part}
         verdict = [part["verdict"] for part in parts.values()]
         summary = {MARK: FORMAT, "verdict": verdict, "clients": list(members)} | parts

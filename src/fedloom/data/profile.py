@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedloom.data.dataset import Array, Dataset, Split
 from fedloom.data.prepare import NONE_HELD_OUT
+from fedloom.data.samples import Samples
 from fedloom.data.schema import Schema
 from fedloom.errors import InputError
 from fedloom.tasks.task import pixel_counts
@@ -95,6 +96,10 @@ def cells(splits: Sequence[Split], schema: Schema) -> Array:
     if schema.extent:
         labels = pixel_counts(labels, len(schema.classes or ())) / math.prod(schema.extent)
     return np.column_stack([*found, labels]).astype(np.float64)
+
+
+def cells_of(samples: Samples) -> Array:
+    return cells([samples.isolated()._split], samples._schema)
 
 
 def profile_of(cells: Array, described: Sequence[Variable], minimum: int) -> Profile:

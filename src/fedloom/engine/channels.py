@@ -7,9 +7,10 @@ from typing import Literal
 from fedloom.engine.codec import Tree
 from fedloom.engine.sums import times
 
-Form = Literal["update", "weights", "other"]
+Form = Literal["update", "weights", "other", "protocol"]
 """What a payload is, which decides the parts that can act on it. An update is `Weights` that hold
-a delta to a model that the receiver has. Weights are a model, or a part of one."""
+a delta to a model that the receiver has. Weights are a model, or a part of one. No part acts on
+the messages of a protocol, such as keys and masked values."""
 
 
 class Channel:

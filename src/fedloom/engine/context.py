@@ -38,6 +38,9 @@ class Context:
         self.cohort_size = world.cohort_size
         self.releases: ReleaseLog | None = world.releases
         """In a private run, the log that takes each noisy release before any node sees it."""
+        self.custody = world.custody
+        self.rounds: int = sum(stage.rounds for stage in world.stages)
+        """Of the first launch."""
 
     @property
     def channels(self) -> list[Channel]:

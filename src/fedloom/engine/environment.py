@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedloom.data.dataset import Dataset, Rows
 from fedloom.data.samples import Samples
 from fedloom.engine.channels import Channel
+from fedloom.engine.custody import Custody
 from fedloom.engine.predictor import NonModule
 from fedloom.engine.releases import ReleaseLog
 from fedloom.engine.topology import Topology
@@ -75,6 +76,12 @@ class Environment:
     """Send all messages and states through the codec, and give each node a copy of its own data."""
     releases: ReleaseLog | None = None
     """Where a private run records each noisy release, before any node sees it."""
+    custody: Custody | None = None
+    """Only at a real site."""
+
+    @cached_property
+    def guards(self) -> list[Any]:
+        raise NotImplementedError
 
     @cached_property
     def channels(self) -> list[Channel]:

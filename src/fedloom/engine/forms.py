@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.engine.channels import Channel
+from fedloom.engine.channels import Channel, Collect
 from fedloom.engine.codec import Tree
 from fedloom.engine.method import Method, channels_of
 from fedloom.engine.node import Node
@@ -23,6 +23,8 @@ def expected_form(
         author = next(each for each in world.actors if channel in channels_of([each]))
     if channel in (declared := author.uploads(client)):
         return declared[channel]
+    if channel.form == "protocol" and isinstance(channel, Collect):
+        return ...
     authors = (kind for kind in type(author).__mro__ if "uploads" in vars(kind))
     if any(getattr(kind, channel.name, None) is channel for kind in authors):
         return _FORBIDDEN

@@ -30,6 +30,8 @@ class Net:
         """For reports only: the test metrics of "predictor", and of each further predictor."""
         self.planted: dict[str, int] = {}
         """Likewise: each client's group, where the partition has planted some."""
+        self.spent: dict[str, dict[str, float]] = {}
+        """Between rounds and in reports: by node, the privacy budget that it says it has spent."""
         self.stage = clock.stage
         self.round = clock.round
         """Within the stage, from 1."""

@@ -14,6 +14,7 @@ from fedloom.engine.context import Context
 from fedloom.engine.environment import START, Clock, Environment
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.predictor import Predictor, as_module
+from fedloom.engine.sums import plus
 from fedloom.engine.topology import Names
 from fedloom.keys import Key
 from fedloom.tasks.forms import split_form
@@ -23,6 +24,7 @@ State = dict[str, Any]
 Inbox = dict[str, dict[str, Parcel]]
 """By channel and sender. A running sum has the sender `SUMMED`."""
 SUMMED = ""
+DELIVERED = "delivered totals"
 _RUNS_OWN = {"round", "seconds", "bytes", "stage", "left_out", "missed", "unscored"}
 """The keys of ``metrics.jsonl`` that the run fills itself, beside the task's metrics."""
 
@@ -105,7 +107,10 @@ class Node:
 
     @cached_property
     def validation(self) -> Samples:
-        return self._world.samples(self._world.clients.validation, self.name)
+        samples = self._world.samples(self._world.clients.validation, self.name)
+        for guard in self._world.guards:
+            samples = guard.data(self, samples)
+        return samples
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
@@ -168,6 +173,8 @@ class Node:
             total = rules[0].combine(self, each)
         elif messages:
             total = Total(*self._open(messages[SUMMED]))
+        if self._world.guards and (own := self.part_state.get(DELIVERED, {}).pop(channel.name, ())):
+            total = Total(*plus(own, (total.sum, total.weight, total.count)) if total else own)
         total = total if total and total.weight else None
         for part in reversed(self._world.acting("decode", channel)):
             total = part.decode(self, total, self._state_of(part, channel))

@@ -52,6 +52,7 @@ class Progress:
     failing: list[str] = field(default_factory=list)
     """The clients that have been left out since any client last trained well."""
     cursor: Cursor | None = None
+    spent: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def as_data(self) -> dict[str, Any]:
         return vars(self) | {"cursor": self.cursor and vars(self.cursor)}
@@ -84,10 +85,21 @@ class Engine:
     @property
     def done(self) -> bool:
         """Whether the method wants no further round."""
+        method = self.world.clock(self.progress.rounds + 1)[1]
+        return not self.progress.cursor and bool(hook(method, "done")(self._next()))
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether a privacy budget allows no further round."""
+        guards = () if self.progress.cursor else self.world.guards
+        return any(guard.exhausted(self._next()) for guard in guards)
+
+    def _next(self) -> Net:
         world, progress = self.world, self.progress
-        clock, method = world.clock(progress.rounds + 1)
+        clock = world.clock(progress.rounds + 1)[0]
         net = Net(world, clock, progress.states.get(world.topology.server or ""))
-        return not progress.cursor and bool(hook(method, "done")(net))
+        net.spent = progress.spent
+        return net
 
     def finish(self, pause: Callable[[], None] = lambda: None) -> dict[str, Any]:
         clock = Clock("finish", 1, self.progress.rounds)
@@ -187,6 +199,10 @@ class Engine:
         elif outcome.losses:
             cursor.trained = True
             outcome.logged.setdefault("train_loss", math.fsum(outcome.losses) / len(outcome.losses))
+        elif outcome.trained and self.world.guards:
+            cursor.trained = True
+        if outcome.spent:
+            progress.spent[name] = outcome.spent
         if outcome.fitted:
             cursor.fit_failed |= not outcome.finite
         elif role == "client" and (outcome.sent or outcome.state or not outcome.finite):

@@ -120,9 +120,9 @@ def with_scaling(world: World, progress: Progress, record: Callable[[str], None]
         described=world.dataset.schema,
         learnt=set(world.dataset.learnt),
     )
-    setup = replace(
-        world, method=method, stages=(Stage("scaling", 1, method),), topology=topology, parts=()
-    )
+    masks = tuple(guard for guard in world.guards if guard.order == "mask")
+    stages = (Stage("scaling", 1, method),)
+    setup = replace(world, method=method, stages=stages, topology=topology, parts=masks)
     exchange = Progress(ledger=progress.ledger)
     Engine(setup, InProcess(setup), exchange, record).finish()
     agreed = exchange.states[root].open()["method"]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from fedloom.engine.arguments import unpacked
 from fedloom.engine.channels import Channel, Message, Sum
 from fedloom.engine.codec import Tree, decode, encode, encoded_size, settled
+from fedloom.engine.guards import Output
+from fedloom.engine.method import Uploads
 from fedloom.engine.node import Inbox, Node
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.sums import FixedSum, Span, plus, times
@@ -61,6 +63,9 @@ class Outcome:
     """Why a client that was asked gave no usable answer."""
     fitted: bool = False
     """Whether the step is known to have asked for a `Fit`."""
+    trained: bool = False
+    """Whether it has taken a step of training, whose loss may be withheld."""
+    spent: dict[str, float] | None = None
 
 
 class Outcomes(NamedTuple):
@@ -147,16 +152,20 @@ class _Run:
         self._world, self._requests = world, 0
         self._node = node = Node(world, turn.name, job.clock, turn.state, turn.inbox)
         self._key = node.key("step", job.step, job.repeat)
+        self._name = f"{job.clock.overall} {job.clock.stage} {job.step} {job.repeat}"
+        self._author = world.actors[job.method]
+        self._guards = [guard for guard in world.guards if guard is not self._author]
         self._body = self._start(step, turn.attends)
         self.outcome = Outcome(turn.position, turn.name, node._read, node._logged)
 
     def _start(self, step: Any, attends: bool) -> Generator[Any, Any, None]:
         node = self._node
-        if node.name in self._world.topology.absent(node._clock.overall):
-            return
-        if attends:
+        absent = node.name in self._world.topology.absent(node._clock.overall)
+        if attends and not absent:
             yield from step(node) or ()
-        else:
+            return
+        self._guards = []
+        if not absent:
             # Messages to an absent client are lost, and do not pile up.
             node._read.update(node._inbox)
 
@@ -164,6 +173,7 @@ class _Run:
         """Run up to the next request. False if the step has ended."""
         if isinstance(answer, Trained) and answer.steps:
             self.outcome.losses.append(answer.loss)
+            self.outcome.trained = True
         key = self._key(self._requests)
         self._requests += 1
         # Steps interleave, so one that uses a global generator needs it seeded each time.
@@ -178,16 +188,25 @@ class _Run:
         if overrides := getattr(request, "train", None):
             train = train.overridden(overrides)
         self.order = Order(request, train, key)
+        for guard in self._guards:
+            self.order = guard.vet(self._node, self.order)
         return True
 
     def close(self) -> list[Letter]:
         """Put the new state into the outcome, and return the messages as the parts encode them."""
         node, outcome = self._node, self.outcome
-        letters = [
-            self._letter(message, receivers)
+        messages = [
+            (message, receivers)
             for original, receivers in node._outbox
             if receivers and (message := self._encoded(original))
         ]
+        outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
+        if self._guards:
+            output = Output(self._name, self._declared, messages, outcome.logged, outcome.losses)
+            for guard in self._guards:
+                guard.seal(node, output)
+            messages, outcome.spent = output.messages, output.spent
+        letters = [self._letter(*each) for each in messages]
         if "state" in vars(node):
             node._stored["method"] = node.state
         if "_stored" in vars(node):
@@ -198,8 +217,11 @@ class _Run:
             }
             if outcome.finite and (parts or "method" in state):
                 outcome.state = Parcel(data=encode(state)) if self._world.strict else Parcel(state)
-        outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
         return letters
+
+    def _declared(self) -> Uploads:
+        node = self._node
+        return self._author.uploads(Node(self._world, node.name, node._clock, None, node._inbox))
 
     def _encoded(self, message: Message) -> Message | None:
         node, channel = self._node, message.channel

@@ -10,6 +10,7 @@ from fedloom.engine.environment import START as START
 from fedloom.engine.environment import Clock as Clock
 from fedloom.engine.environment import Environment
 from fedloom.engine.environment import Pace as Pace
+from fedloom.engine.guards import Guard
 from fedloom.engine.method import Method, Phase, Stage, channels_of, family
 from fedloom.engine.net import Net
 from fedloom.engine.parts import ORDER, Part
@@ -41,6 +42,10 @@ class World(Environment):
     def actors(self) -> list[Method | Part]:
         """All that have steps. A job names one by its position here."""
         return [*self.methods, *self.parts]
+
+    @cached_property
+    def guards(self) -> list[Guard]:
+        return [part for part in self.parts if isinstance(part, Guard)]
 
     @cached_property
     def channels(self) -> list[Channel]:

@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,10 @@ def make_world(
     dataset: Dataset,
     clients: Clients,
 ) -> World:
+    if experiment.privacy and find_spec("opacus") is None:
+        raise InputError(
+            "privacy: it needs the extra 'privacy'. In fedloom's folder: pip install '.[privacy]'"
+        )
     key = Key()(experiment.seed)
     model, dataset = make_model(experiment, method, given.model, dataset)
     own_parts = given.parts or [each.build() for each in experiment.own_parts or ()]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.data.catalogue import in_catalogue
+from fedloom.data.prepare import NONE_HELD_OUT
 from fedloom.engine.releases import COPIES, ReleaseLog
 from fedloom.engine.world import World
 from fedloom.errors import RunError
@@ -14,13 +15,21 @@ from fedloom.experiment.checkpoints import Checkpoints
 from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.settings import Experiment
 
+SCORED_IN_THE_CLEAR = (
+    "With nothing held out, the training samples would be scored, with no noise. Set "
+    "data.test_share above 0."
+)
+
 
 def leaks(experiment: Experiment, world: World) -> str:
     """What shapes the model and was inferred from the clients' data, with the remedy, or ""."""
     data, dataset = experiment.data, world.dataset
     schema, declared = dataset.schema, data.declared
     source = data.source if isinstance(data.source, str) else ""
-    if not len(dataset.train) or in_catalogue(source):
+    records = experiment.privacy and experiment.privacy.level == "record"
+    if records and NONE_HELD_OUT in dataset.notes:
+        return SCORED_IN_THE_CLEAR
+    if not len(dataset.train) or (in_catalogue(source) and not schema.unscaled):
         # Sites agree on a declared schema beforehand, and a published data set's is public.
         return ""
     keys = list(dataset.learnt)
@@ -46,10 +55,17 @@ def leaks(experiment: Experiment, world: World) -> str:
     return " ".join(found)
 
 
-def check_secret(folder: RunFolder, checkpoints: Checkpoints, note: Callable[[str], None]) -> None:
+def check_secret(
+    folder: RunFolder, checkpoints: Checkpoints, simulated_dp_sgd: bool, note: Callable[[str], None]
+) -> None:
     """Of a private run that has begun, and whose key is about to be replaced if it is lost."""
     if not (fault := folder.secret_fault()):
         return
+    if simulated_dp_sgd:
+        raise RunError(
+            f"{fault}, so steps that are repeated would spend budget uncounted. Restore it from a "
+            "copy, or start again with --restart."
+        )
     if checkpoints.progress.cursor:
         raise RunError(
             f"{fault}, and it has chosen the clients of a round that is half done. Restore it from "

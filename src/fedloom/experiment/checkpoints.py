@@ -27,6 +27,8 @@ class Notebook:
     evaluation_bytes: int = 0
     left_out: int = 0
     missed: int = 0
+    withheld: int = 0
+    """The rounds in which a masked sum was not released."""
     seconds: float = 0.0
     finished: bool = False
     """Whether the method's finishing phases have run."""

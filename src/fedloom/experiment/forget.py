@@ -69,6 +69,8 @@ def _forget(request: Request, out: Path, observer: Observer, host: Host) -> Run:
     present = with_present_files(source.path, request.given, request.data)
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
+    if mode != "retrain" and source.summary.get("privacy", {}).get("level") == "record":
+        raise InputError("--mode: the clients' spent budgets cannot be carried over. Use retrain.")
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
     assembly, record = _without(request, present, client, old, forgotten is not None, host)
     caveats = _caveats(request, present, client, assembly)

@@ -30,6 +30,7 @@ from fedloom.experiment.folder import REBUILD, RECEIPT
 from fedloom.experiment.inventory import Inventory
 from fedloom.experiment.links import transfer_seconds
 from fedloom.experiment.settings import Experiment
+from fedloom.experiment.statement import statement
 from fedloom.files import as_json
 from fedloom.keys import seeded
 from fedloom.tasks.metric import Metrics
@@ -167,6 +168,7 @@ def write_results(
         files["model.safetensors"] = safetensors.torch.save(tensors)
     last = Net(world, world.clock(progress.rounds)[0], progress.states.get(SERVER))
     last.results = {"predictor": test.metrics} | test.further
+    last.spent = progress.spent
     last.planted, last.example = world.clients.planted, lambda: evaluator.example(progress)
     with seeded(world.key("exhibits")):
         report = report_of(world, last, progress.rounds)
@@ -188,7 +190,7 @@ def write_results(
         [peer] = owners(world, replace(progress, states={}), world.clients.names[:1])
         details["graph"] = describe_graph(world, peer, progress.rounds)
     files["details.json"] = json.dumps(details)
-    summary = {
+    summary: dict[str, Any] = {
         "rounds": progress.rounds,
         "task": task.name,
         "metric": experiment.evaluate.metric,
@@ -218,6 +220,12 @@ def write_results(
         "scaling": "computed from all clients" if world.shared_influence else "fixed",
         "notes": (notes := [*notes, *report.notes]),
     }
+    if engine.exhausted:
+        summary["budget_spent"] = True
+    if experiment.secure_aggregation:
+        summary["secure_aggregation"]["withheld"] = notebook.withheld
+    if world.guards:
+        summary["privacy_statement"] = statement(experiment, world, summary)
     if (relayed := engine.ledger.relayed())["total"]:
         summary |= {"relayed_bytes": relayed, "missed": notebook.missed, "unscored": test.missed}
     if links is not None and "ledger.jsonl" not in notebook.lost:

@@ -34,6 +34,7 @@ from fedloom.experiment.inventory import NAME
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.repair import repair_network, results_are_whole, save_network
 from fedloom.experiment.results import Run, headline, write_results
+from fedloom.parts.secure.part import WITHHELD
 from fedloom.runtimes.local import repeatable
 
 
@@ -142,7 +143,9 @@ def _is_finished(folder: RunFolder, assembly: Assembly) -> bool:
             same &= saved["evaluate"].get(key) == table["evaluate"].get(key)
         summary = Run(out).summary
         left = experiment.rounds - summary["rounds"]
-        same &= left == 0 or (left > 0 and any(map(summary.get, ("stopped_early", "done"))))
+        same &= left == 0 or (
+            left > 0 and any(map(summary.get, ("stopped_early", "done", "budget_spent")))
+        )
         return bool(same and not summary.get("unscored"))
     except (FileNotFoundError, ValueError, KeyError, InputError):
         return False
@@ -189,7 +192,8 @@ def _prepare(
         )
     if experiment.privacy:
         if begun or SECRET in folder.files.sums:
-            check_secret(folder, checkpoints, observer.note)
+            simulated = experiment.privacy.level == "record" and "sites" not in record["digests"]
+            check_secret(folder, checkpoints, simulated, observer.note)
         checkpoints.release_log = release_log(folder, record, checkpoints, observer.note)
     elif begun and (folder.path / SECRET).exists() and (fault := folder.secret_fault()):
         observer.note(f"{fault}. A new key is drawn.")
@@ -241,6 +245,9 @@ class _Session:
         self._tell_notes()
         scores = None
         while engine.progress.rounds < rounds and not (self._notebook.stopped or engine.done):
+            if engine.exhausted:
+                self._stop_at_budget()
+                break
             scores = self._round()
         # Only a run's last planned round is scored in full.
         scores = scores if engine.progress.rounds == rounds else None
@@ -270,6 +277,11 @@ class _Session:
             self._experiment,
         )
         self._tell(notes)
+
+    def _stop_at_budget(self) -> None:
+        if not (done := self._engine.progress.rounds):
+            raise InputError("privacy.epsilon: one round at this noise would spend more. Raise one")
+        self._tell([f"The run stops after round {done}: another would pass privacy.epsilon."])
 
     def _round(self) -> dict[Held, Scores] | None:
         engine, checkpoints = self._engine, self._checkpoints
@@ -311,6 +323,11 @@ class _Session:
         for name, reason in logged.get("missed", {}).items():
             self._notebook.missed += 1
             self._observer.note(f"Site {name} missed {when}. {reason}.")
+        if WITHHELD in logged:
+            self._notebook.withheld += 1
+            self._observer.note(
+                f"In {when}, a masked sum was not released: too few clients stayed."
+            )
         if names := logged.get("left_out"):
             self._notebook.left_out += len(names)
             shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")

@@ -14,7 +14,7 @@ from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import EvaluateSettings
 from fedloom.experiment.links import LinkSettings
-from fedloom.methods import METHODS
+from fedloom.methods import METHODS, pooled_columns
 from fedloom.models.catalogue import ModelSettings
 from fedloom.models.lora import AdapterSettings
 from fedloom.partitions.settings import PartitionSettings
@@ -25,11 +25,12 @@ from fedloom.parts.failures import Failures
 from fedloom.parts.label_prior import AddPrior
 from fedloom.parts.privacy import Privacy
 from fedloom.parts.robust import Aggregate
+from fedloom.parts.secure import SecureAggregation
 from fedloom.settings import Settings, look_up, parse
 from fedloom.tasks.choice import TaskSettings
 from fedloom.training.requests import TrainSettings
 
-PARTS = "aggregate", "attack", "compression", "privacy", "failure_rate"
+PARTS = "aggregate", "attack", "compression", "privacy", "secure_aggregation", "failure_rate"
 """The keys that switch parts on."""
 TUNING_KEYS = "tune_extend", "tune_seed", "tune_sampler", "tune_validation"
 """With ``tune_budget``, the keys that say how ``[tune]`` is searched."""
@@ -50,6 +51,8 @@ class MethodSettings(Settings):
             kind = usercode.load("method.name", self.name)
             if not (isinstance(kind, type) and issubclass(kind, Method)):
                 raise InputError(f"method.name: {self.name} must be a subclass of fedloom.Method")
+        elif self.name == pooled_columns.NAME:
+            kind = pooled_columns.PooledColumns
         else:
             kind = look_up("method.name", self.name, METHODS)
         method: Method = parse(kind, self.model_extra or {}, "method")
@@ -126,6 +129,7 @@ class Experiment(Settings):
     aggregate: Aggregate = Field(default_factory=Aggregate)
     compression: Compression = Field(default_factory=Compression)
     privacy: Privacy | None = None
+    secure_aggregation: SecureAggregation | None = None
     attack: Attack | None = None
     class_bias: BiasFit | None = None
     label_prior: AddPrior | None = None
@@ -157,7 +161,16 @@ class Experiment(Settings):
         rule = None if self.aggregate.kind == "mean" else self.aggregate
         compression = None if self.compression.kind == "none" else self.compression
         finishing = self.class_bias, self.label_prior
-        every = failures, self.attack, self.privacy, compression, rule, *finishing
+        privacy = self.privacy and self.privacy.part()
+        every = (
+            failures,
+            self.attack,
+            privacy,
+            compression,
+            rule,
+            *finishing,
+            self.secure_aggregation,
+        )
         return tuple(part for part in every if part is not None)
 
     def table(self, *, defaults: bool) -> dict[str, Any]:

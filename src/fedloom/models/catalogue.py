@@ -37,7 +37,24 @@ class Architecture(Settings):
         return self.build(shape, outputs)
 
 
-class Mlp(Architecture):
+class Normalised(Architecture):
+    group_norm: Channels | None = None
+    """Use GroupNorm, with at most so many groups. It suits privacy and small non-IID clients."""
+
+    def grouped(self, network: nn.Module) -> nn.Module:
+        """With GroupNorm in the place of each BatchNorm."""
+        for layer in list(network.modules()) if self.group_norm else ():
+            for name, own in layer.named_children():
+                if isinstance(own, nn.BatchNorm1d | nn.BatchNorm2d):
+                    size = own.num_features
+                    # A group of one value would be normalised to zero.
+                    most = min(self.group_norm or 1, max(1, size // 2))
+                    groups = max(count for count in range(1, most + 1) if size % count == 0)
+                    setattr(layer, name, nn.GroupNorm(groups, size))
+        return network
+
+
+class Mlp(Normalised):
     """Dense layers with ReLU, for samples of any shape."""
 
     axes = ()
@@ -47,10 +64,11 @@ class Mlp(Architecture):
     """Normalise each hidden dense layer."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return small.mlp(shape, outputs, self.hidden, self.batch_norm)
+        norm = self.batch_norm or bool(self.group_norm)
+        return self.grouped(small.mlp(shape, outputs, self.hidden, norm))
 
 
-class LeNet5(Architecture):
+class LeNet5(Normalised):
     """5 x 5 convolutions of 6 and 16 channels, then dense layers of 120 and 84."""
 
     padding: Annotated[int, Field(ge=0, le=4)] = 2
@@ -59,10 +77,11 @@ class LeNet5(Architecture):
     """Normalise each hidden dense layer."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return small.lenet5(shape, outputs, self.padding, self.batch_norm)
+        norm = self.batch_norm or bool(self.group_norm)
+        return self.grouped(small.lenet5(shape, outputs, self.padding, norm))
 
 
-class Cnn(Architecture):
+class Cnn(Normalised):
     """The FedAvg paper's network: two 5 x 5 convolutions and one hidden dense layer."""
 
     width: Channels = 32
@@ -71,7 +90,9 @@ class Cnn(Architecture):
     """The size of the dense layer."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return small.cnn(shape, outputs, self.width, self.hidden)
+        return self.grouped(
+            small.cnn(shape, outputs, self.width, self.hidden, bool(self.group_norm))
+        )
 
 
 class Cnn1d(Architecture):
@@ -131,7 +152,7 @@ class Conv4(Architecture):
         return small.conv4(shape, outputs, self.width, self.hidden or 4 * self.width, self.bias)
 
 
-class ResNet18(Architecture):
+class ResNet18(Normalised):
     """ResNet-18, with BatchNorm."""
 
     width: Channels = 64
@@ -140,14 +161,14 @@ class ResNet18(Architecture):
     """small is a 3 x 3 convolution; imagenet is 7 x 7 with a stride and pooling."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return resnet(shape[0], outputs, self.width, self.stem)
+        return self.grouped(resnet(shape[0], outputs, self.width, self.stem))
 
 
 class ResNet50(ResNet18):
     """ResNet-50, with BatchNorm."""
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
-        return resnet50(shape[0], outputs, self.width, self.stem)
+        return self.grouped(resnet50(shape[0], outputs, self.width, self.stem))
 
 
 class Unet(Architecture):

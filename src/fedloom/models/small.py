@@ -21,9 +21,11 @@ def lenet5(shape: tuple[int, ...], outputs: int, padding: int, norm: bool) -> nn
     return _network(layers, 16 * math.prod(second), (120, 84), outputs, norm)
 
 
-def cnn(shape: tuple[int, ...], outputs: int, width: int, hidden: int) -> nn.Module:
-    layers = _stage(1, nn.Conv2d(shape[0], width, 5, padding=2), nn.MaxPool2d(2))
-    layers |= _stage(2, nn.Conv2d(width, 2 * width, 5, padding=2), nn.MaxPool2d(2))
+def cnn(
+    shape: tuple[int, ...], outputs: int, width: int, hidden: int, norm: bool = False
+) -> nn.Module:
+    layers = _stage(1, nn.Conv2d(shape[0], width, 5, padding=2), nn.MaxPool2d(2), norm)
+    layers |= _stage(2, nn.Conv2d(width, 2 * width, 5, padding=2), nn.MaxPool2d(2), norm)
     return _network(layers, 2 * width * (shape[1] // 4) * (shape[2] // 4), (hidden,), outputs)
 
 
@@ -46,8 +48,12 @@ def conv4(shape: tuple[int, ...], outputs: int, width: int, hidden: int, bias: b
     return _network(layers, features, (hidden, hidden), outputs, bias=bias)
 
 
-def _stage(number: int, convolution: nn.Module, pool: nn.Module) -> dict[str, nn.Module]:
-    return {f"conv{number}": convolution, f"relu{number}": nn.ReLU(), f"pool{number}": pool}
+def _stage(
+    number: int, convolution: nn.Conv1d | nn.Conv2d, pool: nn.Module, norm: bool = False
+) -> dict[str, nn.Module]:
+    normalised = {f"conv{number}_norm": nn.BatchNorm2d(convolution.out_channels)} if norm else {}
+    rest = {f"relu{number}": nn.ReLU(), f"pool{number}": pool}
+    return {f"conv{number}": convolution, **normalised, **rest}
 
 
 def _network(

@@ -1,14 +1,13 @@
-"""The ``[privacy]`` table: client-level differential privacy (McMahan et al., 2018)."""
+"""The ``[privacy]`` table, and client-level differential privacy (McMahan et al., 2018)."""
 
 import hashlib
 import math
-import warnings
 from collections import Counter
-from importlib.util import find_spec
-from typing import Annotated
+from functools import lru_cache
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from fedloom.engine.channels import Channel
 from fedloom.engine.codec import encode
@@ -24,28 +23,60 @@ from fedloom.engine.contract import (
     Total,
     Weights,
 )
+from fedloom.engine.guards import Guard
 from fedloom.errors import InputError
 from fedloom.keys import Key
+from fedloom.parts import accounting
+from fedloom.parts.record_privacy import RecordPrivacy
 
-_ORDERS = [1 + step / 10 for step in range(1, 100)] + [*range(11, 64), 128, 256, 512]
+_LEAST_DEVIATION = 8
+"""From here on, a sum of discrete Gaussians is as private as one (Kairouz et al., 2021)."""
 
 
-class Privacy(Part):
+class Privacy(Guard):
     """Client-level differential privacy (DP-FedAvg). Clients are Poisson-sampled and clip their
     updates to an L2 norm. A trusted server adds Gaussian noise to the sum and divides by the
-    expected cohort size.
+    expected cohort size. Under secure aggregation the clients add the noise, and none is trusted.
     """
 
     section = "privacy"
     order = "clip"
     forms = ("update", "weights", "other")
 
+    level: Literal["client", "record"] = "client"
+    """Who is protected: a whole client, or by DP-SGD each of its samples."""
     clip: PositiveFloat = 1.0
-    """The largest L2 norm of one client's update."""
-    noise: PositiveFloat = 1.0
-    """The deviation of the noise on the sum, as a multiple of clip."""
+    """The largest L2 norm of one client's update, or of one sample's gradient."""
+    noise: PositiveFloat | None = None
+    """The deviation of the noise on the sum, as a multiple of clip. Without epsilon, 1."""
+    epsilon: Annotated[float, Field(ge=0.05, le=1000)] | None = None
+    """The budget, at which the run stops. Without noise, that is worked out to last the rounds."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     """The delta at which epsilon is stated."""
+
+    @model_validator(mode="after")
+    def _with_noise(self) -> Self:
+        # It stays among the keys that were left out, so that an epsilon can still take its place.
+        vars(self)["noise"] = self.noise or (None if self.epsilon else 1.0)
+        return self
+
+    def part(self) -> Part:
+        if self.level == "client":
+            return self
+        return RecordPrivacy(**self.model_dump(exclude={"level"}))
+
+    def multiplier(self, context: Context) -> float:
+        if self.noise or not self.epsilon:
+            return self.noise or 1.0
+        rate, rounds = _rate(context), context.rounds
+        if _distributed(context):
+            rate, rounds = 1.0, accounting.most_rounds(rounds, rate, len(context.clients))
+        return _noise_for(self.epsilon, rate, rounds, self.delta)
+
+    def share_of_noise(self, context: Context, scale: float, size: int, survivors: int) -> float:
+        """In fixed point, where rounding can lengthen an update by 1 in each of its values."""
+        longest = self.clip * scale * (1 + 1e-6) + math.sqrt(size)
+        return max(_LEAST_DEVIATION, self.multiplier(context) * longest / math.sqrt(survivors))
 
     def check(self, context: Context) -> None:
         name, channels = type(context.method).__name__, context.channels
@@ -65,8 +96,6 @@ class Privacy(Part):
                 f"would give it away. Declare {', '.join(f'data.schema.{key}' for key in keys)}, "
                 "from public knowledge"
             )
-        elif find_spec("opacus") is None:
-            problem = "it needs the extra 'privacy'. In fedloom's folder: pip install '.[privacy]'"
         else:
             return
         raise InputError(f"privacy: {problem}")
@@ -105,15 +134,24 @@ class Privacy(Part):
         )
         return Message(message.channel, clipped)
 
-    def decode(self, node: Node, total: Total | None, state: State) -> Total:
-        """Noise is released also when nobody has reported."""
+    def decode(self, node: Node, total: Total | None, state: State) -> Total | None:
+        """A trusted server releases noise also when nobody has reported."""
         context, parts = node.context, node.part_state
         # A second release would reuse the noise. After a gap, a client could count twice in one.
         if parts.get("released", 0) != node.overall_round - 1 or node.stage == "finish":
             raise InputError("privacy: the server must read the updates just once in every round")
         parts["released"] = node.overall_round
+        key, expected = _noise_key(node, total), _rate(context) * len(context.clients)
+        if _distributed(context):
+            counts = parts.setdefault("rounds by client", {})
+            for name in (n for n in context.clients if _drawn(context, node.overall_round, n)):
+                counts[name] = counts.get(name, 0) + 1
+            if total is None:
+                return None
+            moved = total.sum | total.sum.without(context.model.parameters) * 0
+            return Total(moved, expected, round(expected))
         names = context.method.shared(context.model)
-        rng, deviation = _noise_key(node, total).numpy(), self.noise * self.clip
+        rng, deviation = key.numpy(), self.multiplier(context) * self.clip
         noisy = Weights(
             {
                 n: torch.as_tensor(rng.normal(0, deviation, tuple(context.model.initial[n].shape)))
@@ -125,29 +163,51 @@ class Privacy(Part):
             if total.sum.keys() != noisy.keys():
                 raise InputError("privacy: an update must hold just the names of Method.shared")
             noisy += total.sum
-        expected = _rate(context) * len(context.clients)
         return Total(noisy.map(torch.Tensor.float), expected, round(expected))
 
-    def report(self, run: Net) -> Report:
-        from opacus.accountants import RDPAccountant
+    def exhausted(self, net: Net) -> bool:
+        return bool(self.epsilon and self._spent(net, net.overall_round, further=1) > self.epsilon)
 
-        context, rounds = run.context, run.overall_round
-        releases = _releases(context, rounds)
-        accountant = RDPAccountant()
+    def _spent(self, net: Net, rounds: int, further: int = 0) -> float:
+        context, releases = net.context, _releases(net.context, rounds)
+        noise = self.multiplier(context)
+        if _distributed(context):
+            # The coordinator knows who was drawn, so the sampling is given no credit.
+            counts = net.part_state.get("rounds by client", {})
+            drawn = set(self.cohort(net) if further else ())
+            most = max(counts.get(name, 0) + (name in drawn) for name in context.clients)
+            most += releases.total() - rounds
+            return accounting.renyi_epsilon([(noise, 1.0, most)], self.delta) if most else 0.0
         # k releases of a round share one cohort, so they are one release with noise / sqrt(k).
         # That they differ can show who was in the cohort, so its sampling is given no credit.
-        accountant.history = [
-            (self.noise / math.sqrt(k), _rate(context) if k == 1 else 1.0, count)
+        history = [
+            (noise / math.sqrt(k), _rate(context) if k == 1 else 1.0, count)
             for k, count in Counter(releases.values()).items()
         ]
-        with warnings.catch_warnings():
-            # The bound holds at every order, and is only less tight at the ends of their range.
-            warnings.filterwarnings("ignore", "Optimal order is the")
-            epsilon = accountant.get_epsilon(self.delta, alphas=_ORDERS)
-        terms = {"epsilon": epsilon, "sampling_rate": _rate(context), **dict(self)}
-        if releases.total() > rounds:
-            terms["releases"] = releases.total()
+        return accounting.renyi_epsilon(history, self.delta)
+
+    def report(self, run: Net) -> Report:
+        context, rounds = run.context, run.overall_round
+        terms = {
+            "epsilon": self._spent(run, rounds),
+            "sampling_rate": _rate(context),
+            **self.model_dump(exclude={"epsilon"}),
+            "noise": self.multiplier(context),
+        }
+        if (count := _releases(context, rounds).total()) > rounds:
+            terms["releases"] = count
         return Report({"privacy": terms})
+
+
+@lru_cache(maxsize=64)
+def _noise_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
+    return accounting.noise_for(
+        epsilon, lambda noise: accounting.renyi_epsilon([(noise, rate, rounds)], delta)
+    )
+
+
+def _distributed(context: Context) -> bool:
+    return any(part.section == "secure_aggregation" for part in context.parts)
 
 
 def weak_delta(key: str, delta: float, clients: int) -> list[str]:

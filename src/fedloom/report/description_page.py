@@ -31,7 +31,7 @@ def description_page(summary: Summary, folder: Path) -> Page:
         for site in shown_sites(summary, _MOST_SITES)
     }
     return Page(
-        "The data, by site",
+        "The data, by site" if sites else "The pooled data",
         "From aggregates alone. The table is saved as table1.tex, table1.md and table1.csv.",
         [
             ("", [Verdict(description_verdict(summary))]),
@@ -49,7 +49,7 @@ def site_checks(summary: Summary) -> list[Block]:
 
 
 def gaps(missing: Mapping[str, Mapping[str, float]], findings: Sequence[Summary]) -> list[Block]:
-    sites, names = list(missing), list(next(iter(missing.values())))
+    sites, names = list(missing), list(next(iter(missing.values()), ()))
     odd = {(f["site"], name): f["kind"] for f in findings for name in f["columns"]}
     odd = {place: kind for place, kind in odd.items() if kind != "missing" and place[0] in sites}
     worst = {n: max(missing[site][n] + ((site, n) in odd) for site in sites) for n in names}
@@ -117,7 +117,7 @@ def _histogram(axes: Axes, column: Summary, sites: Sequence[str]) -> None:
 
 def _bars(axes: Axes, column: Summary, sites: Sequence[str]) -> None:
     names = common_categories(column, _MOST_BARS)
-    places, width = np.arange(len(names)), 0.8 / len(sites)
+    places, width = np.arange(len(names)), 0.8 / max(1, len(sites))
     axes.bar(
         places, [100 * column["pooled"]["shares"][name] for name in names], 0.9, color="#e5e7eb"
     )

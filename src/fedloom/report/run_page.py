@@ -39,6 +39,7 @@ def run_page(run: Record) -> Page:
         f"{run.setting}, seed {run.settings['seed']}",
         [
             ("", [_verdict(run), table]),
+            ("Privacy statement", summary.get("privacy_statement", [])),
             ("Coefficients", coefficients(summary)),
             ("Survival", survival_curves(summary)),
             ("Against persistence", persistence_table(summary, metrics)),
@@ -74,13 +75,16 @@ def _verdict(run: Record) -> Verdict:
         )
     sentences += remarks(summary)
     if privacy := summary.get("privacy"):
-        epsilon = privacy["epsilon"]
-        sentences.append(
-            "Client-level differential privacy: "
-            + ("no bound on ε" if epsilon is None else f"ε = {epsilon:.3g}")
-            + f" at δ = {privacy['delta']:g}, with noise {privacy['noise']:.3g}, clipping at "
-            f"{privacy['clip']:g} and a sampling rate of {privacy['sampling_rate']:.3g}."
-        )
+        epsilon, level = privacy["epsilon"], privacy.get("level", "client").title()
+        bound = "no bound on ε" if epsilon is None else f"ε = {epsilon:.3g}"
+        terms = f"clipping at {privacy['clip']:g}"
+        if "noise" in privacy:
+            rate = f"a sampling rate of {privacy['sampling_rate']:.3g}"
+            terms = f"noise {privacy['noise']:.3g}, {terms} and {rate}"
+        bound += f" at δ = {privacy['delta']:g}"
+        sentences.append(f"{level}-level differential privacy: {bound}, with {terms}.")
+    if withheld := summary.get("secure_aggregation", {}).get("withheld"):
+        sentences.append(f"Rounds in which a masked sum was not released: {withheld:,}.")
     if receipt := run.receipt:
         sentences += receipt["statement"]
     if summary["left_out"]:

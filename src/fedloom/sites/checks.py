@@ -48,6 +48,7 @@ def checked_step(
             raise Rejected(problem)
         letters.append(letter)
     outcome = Outcome(turn.position, turn.name, set(reply.read), dict(reply.logged))
+    outcome.spent = reply.spent and reply.spent.model_dump(exclude_none=True)
     return replace(outcome, losses=list(reply.losses), finite=reply.finite), letters
 
 

@@ -37,6 +37,7 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32,64}$")]
 StateName = Annotated[str, Field(pattern=r"^[0-9]{1,12}-[0-9a-f]{32}$")]
 Text = Annotated[str, Field(max_length=400)]
 Count = Annotated[int, Field(ge=0, lt=1 << 40)]
+Steps = Annotated[float, Field(ge=0, lt=1 << 40)]
 Figure = Annotated[float, Field(gt=-1e100, lt=1e100)]
 """Small enough that many can be added up."""
 
@@ -130,6 +131,18 @@ class Posted(Form):
     content: Bytes
 
 
+class Spent(Form):
+    """A site's account of its DP-SGD."""
+
+    rate: Annotated[float, Field(gt=0, le=1)]
+    noise: Annotated[float, Field(gt=0, lt=1e100)]
+    steps: Steps
+    round: Steps
+    in_round: Steps
+    allowed: Steps | None = None
+    at_most: Steps | None = None
+
+
 class StepReply(Form):
     read: list[str]
     logged: Annotated[dict[Text, Figure], Field(max_length=100)]
@@ -138,6 +151,7 @@ class StepReply(Form):
     has_state: bool
     letters: Annotated[list[Posted], Field(max_length=10_000)]
     trainers: dict[Literal["stacked", "reference", "vectorised", "compiled"], Text]
+    spent: Spent | None = None
 
 
 class ScoreReply(Form):

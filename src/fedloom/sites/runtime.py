@@ -91,7 +91,7 @@ class SiteRuntime:
         )
 
     def _tell_unchecked(self, channel: Channel) -> None:
-        if channel not in self._unchecked:
+        if channel not in self._unchecked and channel.form != "protocol":
             self._unchecked.add(channel)
             self._observer.note(
                 f"The method's uploads do not declare '{channel.name}', so only its size and "

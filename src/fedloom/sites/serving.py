@@ -21,6 +21,7 @@ from fedloom.errors import InputError, RunError
 from fedloom.runtimes.addresses import answers, free_port, is_loopback, parse_address, require_extra
 from fedloom.sites.assembly import own_data
 from fedloom.sites.deployment import Coordinator, Member, Party, read_deployment
+from fedloom.sites.identity import PEERS, describe_peers, peers_file
 from fedloom.sites.reading import SiteData, doubts
 
 Note = Callable[[str], None]
@@ -52,6 +53,8 @@ def serve(
 def _coordinate(party: Coordinator, note: Note) -> None:
     host, port = parse_address(party.address, "the coordinator")
     party.names_by_key()
+    keys = {name: (party.folder / file).read_bytes() for name, file in party.sites.items()}
+    (party.folder / PEERS).write_bytes(peers_file(keys))
     if not shutil.which("nginx", path=party.environment()["PATH"]):
         raise InputError("The coordinator needs nginx. On Debian: apt install nginx-light")
     own = host if is_loopback(host) else "127.0.0.1"
@@ -83,8 +86,12 @@ def _take_part(party: Member, data: SiteData, device: str, note: Note) -> None:
     from fedloom.sites.site import Site
 
     keep_freed_memory()
-    site = Site(party.name, data, party.folder / "runs", choose_device(device, note), note)
+    site = Site(
+        party.name, data, party.folder / "runs", choose_device(device, note), note, party.folder
+    )
     party.check_files()
+    if (party.folder / PEERS).is_file():
+        note(describe_peers(party.folder, party.name))
     _check_data(party, data, note)
     if not answers(*parse_address(party.address, "the coordinator")):
         note(f"Nothing answers at {party.address}. Waiting for the coordinator.")

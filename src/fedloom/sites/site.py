@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from fedloom.data.prepare import NONE_HELD_OUT
 from fedloom.data.profile import cells, distinct_splits, profile_of, variables
 from fedloom.engine.codec import decode, encode
 from fedloom.engine.outputs import unpacked
@@ -29,6 +30,7 @@ from fedloom.evaluation.scoring import (
     score,
     score_further,
 )
+from fedloom.experiment.budget import SCORED_IN_THE_CLEAR
 from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.reopen import save_site_model
 from fedloom.experiment.settings import Experiment
@@ -36,6 +38,8 @@ from fedloom.files import write_atomically
 from fedloom.keys import seeded
 from fedloom.runtimes.local import repeatable
 from fedloom.sites.assembly import at_site
+from fedloom.sites.custody import SiteCustody
+from fedloom.sites.identity import Identity
 from fedloom.sites.protocol import (
     VERSION,
     Posted,
@@ -45,6 +49,7 @@ from fedloom.sites.protocol import (
     Request,
     ScoreOrder,
     ScoreReply,
+    Spent,
     StepOrder,
     StepReply,
 )
@@ -52,6 +57,7 @@ from fedloom.sites.reading import SiteData
 
 _CHECKED = b"fedloom sha256 "
 """Starts a state's or a reply's file, before its checksum. The oldest files have neither."""
+_OWN_PROBLEMS = r"data|model\.name|method\.name|task|states|privacy|secure_aggregation"
 _STATES = re.compile(r"([0-9]+)-[0-9a-f]+(\.reply)?")
 
 
@@ -93,7 +99,10 @@ class Site:
         runs: Path,
         device: torch.device,
         note: Callable[[str], None],
+        identity: Path | None = None,
     ) -> None:
+        """``identity`` is the folder with the site's key and the list of its peers' keys."""
+        self._identity = identity
         self._name, self._data, self._runs = name, data, runs.absolute()
         self._device, self._note = device, note
         self._open: _Open | None = None
@@ -111,9 +120,7 @@ class Site:
             self._note(problem := f"The coordinator's message was dropped: {error}")
         except InputError as error:
             self._note(str(error))
-            key = re.match(
-                r"(data(\.\w+)*|model\.name|method\.name|task\.\w+|states|privacy):", str(error)
-            )
+            key = re.match(rf"((?:{_OWN_PROBLEMS})(\.\w+)*):", str(error))
             problem = f"It reports a problem with {key[1] if key else 'its data'}"
         except Exception as error:
             self._note(traceback.format_exc())
@@ -155,6 +162,12 @@ class Site:
             raise InputError(f"data: {self._data.path} has changed since the run in {path} began.")
         write_atomically(saved, recipe.pack())
         world = replace(world, secret=folder.secret(), device=self._device)
+        records = experiment.privacy and experiment.privacy.level == "record"
+        if records and NONE_HELD_OUT in world.dataset.notes:
+            raise InputError(f"privacy: {SCORED_IN_THE_CLEAR}")
+        if records or experiment.secure_aggregation:
+            signs = experiment.secure_aggregation and Identity.read(self._identity, self._name)
+            world = replace(world, custody=SiteCustody(path, signs, self._note))
         samples = len(world.clients.train[self._name])
         self._note("\n".join([*world.notes, f"Taking part in {path} with {samples:,} samples."]))
         self._open = _Open(digest, path, experiment, world)
@@ -190,6 +203,7 @@ class Site:
                 for channel, to, _, content in (letters if outcome.finite else ())
             ],
             trainers=world.trainer.used,  # type: ignore[arg-type]
+            spent=Spent(**outcome.spent) if outcome.spent else None,
         )
         for file in list(states.iterdir()):
             if (own := _STATES.fullmatch(file.name)) and (own[2] or int(own[1]) < order.keep_from):

@@ -16,6 +16,7 @@ from fedloom.experiment.settings import Experiment
 from fedloom.runtimes.addresses import can_be_reached, is_loopback, parse_address, require_extra
 from fedloom.sites.assembly import at_coordinator
 from fedloom.sites.deployment import FORMAT, MANIFEST, MARK, OFFLINE, Coordinator, Member, Party
+from fedloom.sites.identity import PEERS, peers_file
 
 MAX_SITES = 1000
 _NODE_CALLS = (
@@ -198,7 +199,9 @@ def _files(
         files[member.folder / "node.key"] = private
         files[coordinator.folder / coordinator.sites[member.name]] = public
     parties: list[Party] = [coordinator, *members]
+    keys = {name: files[coordinator.folder / file] for name, file in coordinator.sites.items()}
     for party in parties:
+        files[party.folder / PEERS] = peers_file(keys)
         fields = {name: value for name, value in asdict(party).items() if name != "folder"}
         files[party.folder / MANIFEST] = json.dumps({MARK: FORMAT} | fields, indent=2).encode()
         files[party.folder / "ca.crt"] = authority

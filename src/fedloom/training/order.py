@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,22 @@ from fedloom.weights import Weights
 R = TypeVar("R", Fit, Forward, Gradient)
 
 
+class Sampling(NamedTuple):
+    """The terms of DP-SGD."""
+
+    rate: float
+    steps: int
+    clip: float
+    noise: float
+    """As a multiple of clip."""
+
+
 @dataclass(frozen=True)
 class Order(Generic[R]):
     request: R
     train: TrainSettings
     key: Key
+    private: Sampling | None = None
 
 
 def trainable_names(request: Fit | Gradient, model: Model) -> tuple[str, ...]:
@@ -52,6 +63,11 @@ def moments_of(train: TrainSettings) -> dict[str, str]:
 def ascent_factor(radius: float, norm: Tensor) -> Tensor:
     """What gives a gradient of this norm the length ``radius``. A gradient of zero stays zero."""
     return radius / (norm + 1e-12)
+
+
+def clip_factors(norms: Tensor, clip: float) -> Tensor:
+    """A gradient that is not finite counts as zero, since a failed step would give it away."""
+    return (clip / (norms + 1e-6)).clamp(max=1).nan_to_num(0)
 
 
 def epochs_of(samples: int, train: TrainSettings, model: Model) -> list[tuple[int, int]]:

@@ -50,15 +50,6 @@ def joined(outputs: list[Tensor]) -> Tensor:
     return torch.cat(outputs)
 
 
-def _batches(order: Order[Fit], epoch: int, sizes: list[int]) -> list[Samples]:
-    samples = order.request.data.shuffled(order.key("epoch", epoch))
-    spans = [slice(a, b) for a, b in pairwise(accumulate(sizes, initial=0)) if a < b]
-    if order.train.group_by_length:
-        samples = samples[samples[: sum(sizes)].by_length_order()]
-        spans = [spans[n] for n in order.key("batches", epoch).numpy().permutation(len(spans))]
-    return [samples[span] for span in spans]
-
-
 class ReferenceTrainer:
     def __init__(self, model: Model, task: Task, device: torch.device) -> None:
         self._model, self._task, self._device = model, task, device
@@ -81,30 +72,41 @@ class ReferenceTrainer:
         with self._loaded(order, names) as (weights, noise):
             moving = weights.only(names)
             optimizer = self._optimizer(order, moving)
-            for epoch, (full, last) in enumerate(epochs_of(len(fit.data), train, self._model)):
-                for samples in _batches(order, epoch, [train.batch_size] * full + [last]):
-                    batch = order, given, weights, samples, noise
-                    optimizer.zero_grad()
-                    loss = self._accumulated(*batch, backward=bool(moving))
-                    if moving and fit.ascent:
-                        with _uphill(moving, fit.ascent):
-                            self._accumulated(*batch, backward=True)
-                    for name, weight in moving.items():
-                        if weight.grad is not None and name in anchor:
-                            weight.grad.add_(weight.detach() - anchor[name], alpha=fit.pull)
-                    if train.clip_norm:
-                        torch.nn.utils.clip_grad_norm_(moving.values(), train.clip_norm)
-                    for name, weight in moving.items():
-                        if weight.grad is not None and name in offset:
-                            weight.grad.add_(offset[name])
-                    optimizer.step()
-                    losses.append(loss)
+            for samples in self._batches(order):
+                batch = order, given, weights, samples, noise
+                optimizer.zero_grad()
+                loss = self._accumulated(*batch, backward=bool(moving))
+                if moving and fit.ascent:
+                    with _uphill(moving, fit.ascent):
+                        self._accumulated(*batch, backward=True)
+                for name, weight in moving.items():
+                    if weight.grad is not None and name in anchor:
+                        weight.grad.add_(weight.detach() - anchor[name], alpha=fit.pull)
+                if train.clip_norm:
+                    torch.nn.utils.clip_grad_norm_(moving.values(), train.clip_norm)
+                for name, weight in moving.items():
+                    if weight.grad is not None and name in offset:
+                        weight.grad.add_(offset[name])
+                optimizer.step()
+                losses.append(loss)
         state: dict[str, Any] = {"steps": (fit.optimizer or {}).get("steps", 0) + len(losses)}
         for ours, theirs in moments_of(train).items():
             held = {name: optimizer.state[weight][theirs] for name, weight in moving.items()}
             state[ours] = Weights(held).map(_taken)
         mean = torch.stack(losses).mean().item() if losses else 0.0
         return Trained(weights.map(_taken), state, len(losses), mean)
+
+    def _batches(self, order: Order[Fit]) -> Iterator[Samples]:
+        data, train = order.request.data, order.train
+        for epoch, (full, last) in enumerate(epochs_of(len(data), train, self._model)):
+            samples = data.shuffled(order.key("epoch", epoch))
+            ends = list(accumulate([train.batch_size] * full + [last], initial=0))
+            spans = [slice(start, stop) for start, stop in pairwise(ends) if start < stop]
+            if train.group_by_length:
+                samples = samples[samples[: ends[-1]].by_length_order()]
+                places = order.key("batches", epoch).numpy().permutation(len(spans))
+                spans = [spans[place] for place in places]
+            yield from (samples[span] for span in spans)
 
     def forward(self, order: Order[Forward]) -> Tensor:
         request = order.request

@@ -20,6 +20,7 @@ from fedloom.training.compiled.trainer import CompiledTrainer
 from fedloom.training.kernels.operators import suits
 from fedloom.training.order import Order, tensors_of
 from fedloom.training.plan import Plan, Unsupported, or_unsupported
+from fedloom.training.private import PrivateTrainer
 from fedloom.training.reference import ReferenceTrainer
 from fedloom.training.requests import Fit, Forward, Gradient, Trained, TrainSettings
 from fedloom.training.vectorised.recognition import check_module
@@ -39,6 +40,10 @@ class Trainer:
     @cached_property
     def _reference(self) -> ReferenceTrainer:
         return ReferenceTrainer(*self._parts)
+
+    @cached_property
+    def _private(self) -> PrivateTrainer:
+        return PrivateTrainer(*self._parts)
 
     @cached_property
     def _vectorised(self) -> VectorisedTrainer | str:
@@ -132,7 +137,7 @@ class Trainer:
         known = all(name in model.initial for tree in tensors_of(fit).values() for name in tree)
         conditions = {
             "train.kernels is false": train.kernels,
-            "the kernels do not clip gradients": not train.clip_norm,
+            "the kernels do not clip gradients": not (train.clip_norm or order.private),
             "the kernels take one gradient in a step": not fit.ascent,
             "the kernels are for float32 on a CPU": train.precision == "float32"
             and self._device.type == "cpu",
@@ -149,13 +154,19 @@ class Trainer:
             return [self._compiled[order.train.batch_size].fit(order) for order in orders]
         if plan.backend == "vectorised" and not isinstance(self._vectorised, str):
             try:
-                trained = self._vectorised.fit(orders)
+                fast, private = self._vectorised, orders[0].private
+                if private:
+                    trained = [self._private.fit_with(order, fast.clipped_sum) for order in orders]
+                else:
+                    trained = fast.fit(orders)
                 self.used["vectorised"] = plan.reason
                 return trained
             except Unsupported as reason:
                 # A loss may branch, and call a part of the model that the dry run did not reach.
                 plan = Plan("reference", 1, str(reason))
         self.used["reference"] = plan.reason
+        if orders[0].private:
+            return [self._private.fit_with(order, None) for order in orders]
         return [self._reference.fit(order) for order in orders]
 
     @contextmanager
@@ -216,7 +227,7 @@ def _signature(order: Order[Fit]) -> Hashable:
     fit = order.request
     trainable = None if fit.trainable is None else frozenset(fit.trainable)
     trees = _structure((tensors_of(fit), fit.given))
-    rule = fit.loss, fit.pull, fit.ascent
+    rule = fit.loss, fit.pull, fit.ascent, bool(order.private)
     return order.train, rule, trainable, trees, fit.data.form, bool(fit.data)
 
 

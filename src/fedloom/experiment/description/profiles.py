@@ -31,6 +31,8 @@ class Profiles:
     variables: list[Variable]
     sites: dict[str, Profile]
     pooled: Profile
+    masked_sites: int = 0
+    """Those that are in the pooled profile, under secure aggregation."""
 
 
 def variables_of(experiment: Experiment, dataset: Dataset) -> list[Variable]:

@@ -43,9 +43,8 @@ class Description:
 def to_describe(experiment: Experiment) -> Experiment:
     """Only what decides who has which rows, with none held out."""
     full = experiment.table(defaults=False)
-    table: dict[str, Any] = {
-        key: full[key] for key in ("seed", "task", "data", "partition", "sites") if key in full
-    }
+    kept = "seed", "task", "data", "partition", "sites", "secure_aggregation"
+    table: dict[str, Any] = {key: full[key] for key in kept if key in full}
     table.get("data", {}).pop("test_group", None)
     whole = {"data.test_share": 0, "partition.validation": 0, "partition.local_test": 0}
     exact = {"data.schema.dtype": "float64"} if experiment.data.declared.columns else {}
@@ -67,7 +66,8 @@ def write_description(profiles: Profiles, minimum: int, out: Path) -> Descriptio
         "rows": profiles.pooled.rows[0],
         "sites": {name: site.rows[0] for name, site in profiles.sites.items() if site.columns},
         "small_sites": small,
-        "small_sites_pooled": profiles.pooled.rows[0] > told,
+        "small_sites_pooled": bool(small) and profiles.pooled.rows[0] > told,
+        **({"masked_sites": profiles.masked_sites} if profiles.masked_sites else {}),
         "findings": [each._asdict() for each in findings(profiles)],
         "columns": {each.name: _column(profiles, n) for n, each in enumerate(profiles.variables)},
     }
@@ -82,7 +82,8 @@ def site_checks(experiment: Experiment, dataset: Dataset, clients: Clients) -> d
     """For the summary of a run on a few sites' tables, if anything is missing or odd."""
     sizes = len(clients.names), len(dataset.schema.columns or ())
     suits = all(1 < size <= most for size, most in zip(sizes, _MOST_IN_A_RUN, strict=True))
-    if experiment.privacy or experiment.partition.kind != "group" or not (suits and dataset.train):
+    private = experiment.privacy or experiment.secure_aggregation
+    if private or experiment.partition.kind != "group" or not (suits and dataset.train):
         return {}
     profiles = local_profiles(experiment, dataset, clients, MINIMUM)
     found, shares = findings(profiles), missing_shares(profiles)

@@ -89,7 +89,7 @@ class GLM(Newton):
             if not beta.any():
                 # From zero, a step would overshoot large counts. So the first starts from each
                 # count's own logarithm, and from a likelihood that any result betters.
-                weight, likelihood = y + 0.1, torch.full_like(y, -1e100)
+                weight, likelihood = y + 0.1, torch.full_like(y, -1e25)
                 residual = weight * weight.log() + y - weight
         return likelihood.sum(), x.T @ residual, (x.T * weight) @ x
 

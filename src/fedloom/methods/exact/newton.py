@@ -68,6 +68,8 @@ class Newton(Method):
     """By column, the category that the others are compared with. By default, the first."""
 
     needs_network: ClassVar[bool] = False
+    repeats_sums: ClassVar[bool] = True
+    """A round that lacks a client is repeated, so under secure aggregation it releases nothing."""
     defaults: ClassVar[Mapping[str, Any]] = {
         "rounds": 50,
         "data.test_share": 0,

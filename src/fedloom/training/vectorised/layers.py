@@ -38,6 +38,8 @@ class Pass:
     """The name, input and output of each use of a taped weight."""
     frozen: Collection[int] = ()
     """The addresses of the frozen weights, which all clients read in one place."""
+    alike: bool = False
+    """Whether the clients are one client's samples, and so have the same taped weights."""
 
     @property
     def clients(self) -> int:
@@ -85,6 +87,10 @@ def _restrided(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if stack.alike and (name := stack.taped.get(id(weight))) and weight.ndim == 3:
+        x = input.reshape(stack.clients, -1, input.shape[-1])
+        y = _taped(stack, name, x, x @ weight[0].detach().T, bias)
+        return y.view(*input.shape[:-1], -1)
     # On a CPU, the library rounds a product by its place in the stack.
     unusual = weight.ndim != 3 or (bias is not None and bias.shape != weight.shape[:2])
     if unusual or (input.is_cpu and not stack.kernels):
@@ -99,6 +105,13 @@ def dense(stack: Pass, input: Tensor, weight: Tensor, bias: Tensor | None = None
     if name is not None:
         stack.tape.append((name, x.detach(), y.requires_grad_()))
     return y if input.ndim == 3 else y.view(*input.shape[:-1], -1)
+
+
+def _taped(stack: Pass, name: str, x: Tensor, y: Tensor, bias: Tensor | None) -> Tensor:
+    """Both have the clients first, and the features last."""
+    if torch.is_grad_enabled():
+        stack.tape.append((name, x.detach(), y.requires_grad_()))
+    return y.clone() if bias is None else y + bias.reshape(stack.clients, 1, -1)
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:
@@ -116,6 +129,12 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
+    name = stack.taped.get(id(weight)) if stack.alike and input.ndim == weight.ndim == 5 else None
+    if name and groups == input.shape[1] == 1 and not isinstance(padding, str):
+        # A convolution is a dense layer on its input's patches.
+        patches = F.unfold(input[:, 0].detach(), weight.shape[3:], dilation, padding, stride).mT
+        y = function(input[:, 0], weight[0].detach(), None, stride, padding, dilation)
+        return _taped(stack, name, patches, y.flatten(2).mT, bias).mT.reshape(y.shape)[:, None]
     # On a CPU, the library rounds a narrow convolution by its place in the stack.
     if input.ndim != weight.ndim or (input.is_cpu and not stack.kernels):
         arguments = input, weight, bias, stride, padding, dilation, groups
@@ -126,7 +145,11 @@ def convolution(
         arguments = input.unsqueeze(3), weight.unsqueeze(3), bias, stride, padding, dilation, groups
         return convolution(F.conv2d, stack, *arguments).squeeze(3)
     options = stride, padding, dilation, groups
-    if stack.kernels and (wide := convolve_wide(input, weight, bias, options)) is not None:
+    if (
+        stack.kernels
+        and not stack.alike
+        and (wide := convolve_wide(input, weight, bias, options)) is not None
+    ):
         return wide
     kernels = weight.flatten(0, 1).contiguous(memory_format=torch.channels_last)
     biases = None if bias is None else bias.flatten()

@@ -151,7 +151,8 @@ class Program:
 
         def operation(stack: Pass, weights: Stacked, args: Any, _: Any) -> Any:
             own = {name: self._stacked(t, stack, weights) for name, t in floats.items()}
-            if (x := kernel(layer, ending, args[0], own) if stack.kernels else None) is None:
+            fused = stack.kernels and not stack.alike
+            if (x := kernel(layer, ending, args[0], own) if fused else None) is None:
                 x = args[0]
                 for each, options, keywords in plain:
                     x = each(stack, weights, (x, *options), keywords)

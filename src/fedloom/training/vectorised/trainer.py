@@ -14,9 +14,17 @@ from fedloom.keys import Key, seeded
 from fedloom.models.model import Model
 from fedloom.tasks.task import Task
 from fedloom.training.bound import Call, Noise
-from fedloom.training.order import Order, epochs_of, in_precision, moments_of
+from fedloom.training.order import (
+    Order,
+    epochs_of,
+    in_precision,
+    map_tensors,
+    moments_of,
+    trainable_names,
+)
 from fedloom.training.plan import Unsupported
 from fedloom.training.requests import Fit, Trained, TrainSettings
+from fedloom.training.vectorised.clipping import clipped_sum
 from fedloom.training.vectorised.layers import Pass, client_by_client
 from fedloom.training.vectorised.losses import stacked_losses
 from fedloom.training.vectorised.program import Program
@@ -88,6 +96,37 @@ class VectorisedTrainer:
                 if not adjacent:
                     stack.put(rows, part)
         return _results(orders, stack, [sum(n + bool(last) for n, last in e) for e in epochs])
+
+    def clipped_sum(
+        self, order: Order[Fit], weights: Weights, given: Any, batch: Samples, key: Key
+    ) -> Weights:
+        """For DP-SGD. No layer joins clients, so no sample can reach another's gradient."""
+        fit, train, names = order.request, order.train, trainable_names(order.request, self._model)
+        assert order.private is not None
+        if fit.loss is not None and self.whole.traced.changes_input:
+            raise Unsupported("the model changes its input in place")
+        values = sum(weights[name].numel() for name in names) + 8 * self.whole.activations
+        budget, total = (
+            _CPU_VALUES if self._device.type == "cpu" else _GPU_VALUES // 4,
+            dict[str, Tensor](),
+        )
+        own = self._model.initial.map(lambda tensor: tensor.to(self._device)) | weights
+        for place, piece in enumerate(batch.batches(max(1, budget // values))):
+
+            def repeated(tensor: Tensor, count: int = len(piece)) -> Tensor:
+                return tensor.detach().expand(count, *tensor.shape)
+
+            stacked = own.map(repeated)
+            moving = stacked.only(names).map(Tensor.requires_grad_)
+            noises = [Noise(key(place, row), self._device) for row in range(len(piece))]
+            taped = {id(w): name for name, w in moving.items() if train.precision == "float32"}
+            forward = Pass(noises, train.kernels, taped, frozen=self.whole.frozen, alike=True)
+            part = Stack(train, 0.0, names, {}, {"given": map_tensors(repeated, given)})
+            x, y = (each.to(self._device)[:, None] for each in (piece.x, piece.y))
+            losses = self._losses(fit, part, stacked, forward, x, y)
+            for name, each in clipped_sum(losses, moving, forward, order.private.clip).items():
+                total[name] = total.get(name, 0) + each.double()
+        return Weights(total)
 
     def forward(self, part: str, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
         """A part of the network in evaluation mode, on a few samples at a time, with kernels."""
