@@ -59,7 +59,7 @@ def again(relay, request, channel, change, site="Lyon"):
 def test_sites_give_a_local_runs_result_and_send_no_loss(tmp_path, method):
     relay, settings = relay_of(tmp_path), MASKED | {"method.name": method}
     if method == "glm":
-        settings |= {"method.family": "linear", "data.schema.classes": None, "rounds": 5}
+        settings |= {"task.kind": "regression", "data.schema.classes": None, "rounds": 5}
         settings |= {"data.schema.target_mean": [0], "data.schema.target_std": [1]}
         settings |= {"data.schema.targets": ["digit"], "method.ridge": 0.1}
         ours, plain = relay.run(settings), relay.locally(settings | {"secure_aggregation": None})

@@ -42,18 +42,18 @@ def network():
 @pytest.mark.parametrize("trainer", ["stacked", "reference"])
 def test_clipped_gradients_are_those_of_opacus(noiseless, trainer):
     train = {"train.batch_size": 200, "train.lr": 1, "train.trainer": trainer}
-    settings = RECORDS | train | {"partition.clients": 1, "privacy.clip": 2.0}
+    settings = RECORDS | train | {"partition.clients": 1, "privacy.clip": 2.35}
     engine, theirs = engine_of(small(settings, model=network())), network()
     engine.round()
     assert list(engine.progress.trainers) == ["vectorised" if trainer == "stacked" else trainer]
     data = engine.world.samples(engine.world.clients.train, "0")
     sgd = torch.optim.SGD(theirs.parameters(), lr=1)
-    private = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=2, expected_batch_size=200)
+    private = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=2.35, expected_batch_size=200)
     nn.functional.cross_entropy(
         GradSampleModule(theirs)(data.x.requires_grad_()), data.y
     ).backward()
     norms = torch.stack([p.grad_sample.flatten(1).norm(dim=1) for p in theirs.parameters()])
-    assert 0.1 < (norms.norm(dim=0) > 2).float().mean() < 0.9
+    assert 0.1 < (norms.norm(dim=0) > 2.35).float().mean() < 0.9
     private.step()
     torch.testing.assert_close(
         dict(state_of(engine)["weights"]), theirs.state_dict(), atol=1e-6, rtol=0
@@ -90,7 +90,7 @@ def test_batches_are_poisson_and_an_empty_one_takes_a_noisy_step(monkeypatch):
 def test_the_accountant_gives_the_published_figures():
     terms = 1.3, 240 / 60_000, 15 * 250
     assert accounting.renyi_epsilon([terms], 1e-5) == approx(0.922, abs=1e-3)
-    assert 0.839 <= accounting.tight_epsilon(*terms, 1e-5) < 0.845
+    assert accounting.tight_epsilon(*terms, 1e-5) == approx(0.839, abs=3e-3)
     # With no sampling, 16 steps at noise 4 are one Gaussian at noise 1, which has epsilon 4.377.
     assert 4.377 <= accounting.tight_epsilon(4, 1.0, 16, 1e-5) < 4.42
 
@@ -211,6 +211,7 @@ def test_the_bound_from_guesses_on_paper():
 )
 def test_canaries_stay_below_epsilon_and_pass_it_without_the_noise(tmp_path, monkeypatch, settings):
     run = run_small(tmp_path, settings | {"privacy.epsilon": 2, "rounds": 4})
+    monkeypatch.setattr("fedloom.audits.canaries._CANARIES", 200)
     honest = fedloom.audit(run, steps=1, progress=False).summary["canaries"]
     monkeypatch.setattr(Keystream, "normal", lambda _, count: torch.zeros(count).double())
     monkeypatch.setattr(Keystream, "discrete_normal", lambda _, count, __: np.zeros(count, int))

@@ -211,10 +211,10 @@ def test_the_fingerprint_does_not_depend_on_the_masks_the_workers_or_a_stop(tmp_
 
 
 def test_a_withheld_sum_is_told_and_leaves_the_model_as_it_was(tmp_path):
-    notes, settings = Notes(), MASKED | {"failure_rate": 0.6, "seed": 1}
+    notes, settings = Notes(), MASKED | {"failure_rate": 0.6, "partition.clients": 20}
     run = run_small(tmp_path / "a", settings, observer=notes)
     assert run.summary["secure_aggregation"]["withheld"] == 2 and "was not released" in notes.text
-    still = run_small(tmp_path / "b", {"train.lr": 0, "seed": 1})
+    still = run_small(tmp_path / "b", {"train.lr": 0})
     assert run.summary["fingerprint"] == still.summary["fingerprint"]
 
 

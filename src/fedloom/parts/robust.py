@@ -28,7 +28,11 @@ class Aggregate(Part):
     def check(self, context: Context) -> None:
         super().check(context)
         for channel in context.channels:
-            if isinstance(channel, Sum) and not self.accepts(channel):
+            if (
+                isinstance(channel, Sum)
+                and channel.form != "protocol"
+                and not self.accepts(channel)
+            ):
                 raise InputError(
                     f"aggregate.kind: {type(context.method).__name__} also sums '{channel.name}', "
                     f"which {self.kind} would leave unprotected"
