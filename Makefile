@@ -38,6 +38,7 @@ bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/forgetting.py
+	$(BIN)/python benchmarks/secure.py
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,16 +1,22 @@
 """Secure aggregation of a million weights from 100 clients: its bytes and its seconds a round.
 
 python benchmarks/secure.py [--clients 100] [--weights 1000000] [--workers 2] [--rounds 4]
+                            [--flower SHARES]
 
 The clients train nothing, so the difference from the plain run is the protocol's own time.
 """
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
+from peers import offline
 
 import fedloom
 from fedloom.methods.fedavg import FedAvg
@@ -51,10 +57,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in ("clients", 100), ("weights", 1_000_000), ("workers", 2), ("rounds", 4):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--flower", type=int, help="Also time SecAgg+, with so many shares.")
     options = parser.parse_args()
     (plain, sent), (masked, more) = (measure(options, each) for each in (False, True))
     print(f"Seconds a round: {plain:.2f} plain, and {masked:.2f} masked.")
     print(f"The masked uploads are {more / sent:.4f} times the plain ones.")
+    if options.flower:
+        sizes = f"--clients={options.clients}", f"--weights={options.weights}"
+        script = Path(offline.__file__).with_name("flower_secagg.py")
+        with tempfile.TemporaryDirectory() as home:
+            command = [sys.executable, str(script), *sizes, f"--shares={options.flower}"]
+            subprocess.run(command, env=os.environ | offline.prepare(Path(home)), check=True)
 
 
 if __name__ == "__main__":

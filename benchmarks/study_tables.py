@@ -27,6 +27,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from fedloom.experiment.code import rename_files
 from fedloom.experiment.file import read_experiment
 from fedloom.report.text import size
 from fedloom.studies.intervals import paired_difference
@@ -47,6 +48,7 @@ def definition(study: str, name: str) -> dict[str, Any]:
     part = STUDIES[study].parts[name]
     experiment = read_experiment(part.file, part.overrides)
     table = experiment.table(defaults=False)
+    rename_files(table, lambda _, name: Path(name).name)
     if source := source_name(experiment):
         table["data"]["source"] = source
     methods = list(getattr(part, "methods", ()))
@@ -89,7 +91,7 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
         return size(statistics.fmean(known))
     if key == "passes":
         return f"{statistics.fmean(known) / 1e6:.2f} million"
-    if key.endswith(("seconds", "perplexity")):
+    if key.endswith(("seconds", "perplexity", "epsilon")):
         return f"{statistics.fmean(known):.3g}"
     spread = f" ± {100 * statistics.stdev(known):.1f}" if known[1:] else ""
     return f"{100 * statistics.fmean(known):.1f}{spread}{lost}"

@@ -27,7 +27,7 @@ class Keystream:
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Strictly between 0 and 1, with 52 random bits."""
-        return ((np.frombuffer(self.bytes(8 * count), "<u8") >> 12) + 0.5) / 2**52
+        return np.asarray(((np.frombuffer(self.bytes(8 * count), "<u8") >> 12) + 0.5) / 2**52)
 
     def normal(self, count: int) -> Tensor:
         """In float64."""

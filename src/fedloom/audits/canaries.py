@@ -49,7 +49,8 @@ class _Planting(FedAvg):
 
     def loss(self, model: BoundModel, batch: Batch) -> Tensor:
         slots = model.weights["slots"]
-        return -self.size * (slots * (batch.x == torch.arange(len(slots)))).sum(1).mean()
+        own = slots.where(batch.x == torch.arange(len(slots)), 0)
+        return own.sum(1).mean() * -self.size
 
 
 def lower_bound(experiment: Experiment, world: World, stated: dict[str, Any]) -> dict[str, Any]:

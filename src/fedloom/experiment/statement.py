@@ -8,8 +8,8 @@ from fedloom.parts.secure.aggregator import FEWEST
 
 
 def statement(experiment: Experiment, world: World, summary: dict[str, Any]) -> list[str]:
-    privacy, masked = summary.get("privacy"), experiment.secure_aggregation
-    records = bool(privacy) and privacy["level"] == "record"
+    privacy, masked = summary.get("privacy", {}), experiment.secure_aggregation
+    records = privacy.get("level") == "record"
     lines = [_on_records(experiment, world, privacy)] if records else []
     lines += [_on_clients(privacy, bool(masked))] if privacy and not records else []
     if masked:

@@ -48,7 +48,7 @@ def checked_step(
             raise Rejected(problem)
         letters.append(letter)
     outcome = Outcome(turn.position, turn.name, set(reply.read), dict(reply.logged))
-    outcome.spent = reply.spent and reply.spent.model_dump(exclude_none=True)
+    outcome.spent = reply.spent.model_dump(exclude_none=True) if reply.spent else None
     return replace(outcome, losses=list(reply.losses), finite=reply.finite), letters
 
 

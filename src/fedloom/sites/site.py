@@ -166,7 +166,8 @@ class Site:
         if records and NONE_HELD_OUT in world.dataset.notes:
             raise InputError(f"privacy: {SCORED_IN_THE_CLEAR}")
         if records or experiment.secure_aggregation:
-            signs = experiment.secure_aggregation and Identity.read(self._identity, self._name)
+            masks = experiment.secure_aggregation
+            signs = Identity.read(self._identity, self._name) if masks else None
             world = replace(world, custody=SiteCustody(path, signs, self._note))
         samples = len(world.clients.train[self._name])
         self._note("\n".join([*world.notes, f"Taking part in {path} with {samples:,} samples."]))

@@ -61,5 +61,6 @@ def _column(
     column = column_profile(
         np.append(values, [np.nan] * (rows - known)), variable.categories, minimum
     )
-    exact = dict(zip(("mean", "sd"), moments(counted), strict=True)) | {"quantiles": {}}
+    mean, sd = moments(counted)
+    exact = {"mean": mean, "sd": sd, "quantiles": {}}
     return column.model_copy(update=exact) if column.slices else column

@@ -48,7 +48,7 @@ def rounded(values: Tensor, scale: float, rng: np.random.Generator) -> NDArray[n
     """Up or down by chance, so that small values are right on average."""
     scaled = np.multiply(values.numpy().ravel(), scale, dtype=np.float64)
     scaled += rng.random(len(scaled), np.float32)
-    return np.floor(scaled, out=scaled).astype(np.int64)
+    return np.asarray(np.floor(scaled, out=scaled), np.int64)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from fedloom.studies.papers.hfedsn import HFEDSN
 from fedloom.studies.papers.modelnet import MODELNET
 from fedloom.studies.papers.pkd import PKD
 from fedloom.studies.papers.pretrained import PRETRAINED
+from fedloom.studies.papers.privacy import PRIVACY
 from fedloom.studies.study import Study
 
 STUDIES: dict[str, Study] = {
@@ -19,4 +20,5 @@ STUDIES: dict[str, Study] = {
     "modelnet": MODELNET,
     "flamby": FLAMBY,
     "pretrained": PRETRAINED,
+    "privacy": PRIVACY,
 }
