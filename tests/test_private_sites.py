@@ -176,3 +176,22 @@ def test_a_masked_description_has_the_pooled_figures_and_no_sites(tmp_path):
     remote = masked_profiles(SiteHost(list(SITES), lambda: nullcontext(relay)), *arguments)
     assert remote == masked_profiles(Host(1, "cpu"), *arguments)
     assert not any(Reply.unpack(data).profile for _, _, data in relay.seen)
+
+
+def test_a_site_keeps_to_the_privacy_that_its_run_began_with(tmp_path):
+    relay = relay_of(tmp_path)
+    relay.run(RECORDS | {"rounds": 1})
+    first = Request.unpack(relay.seen[0][1])
+
+    def problem(**changes):
+        return Reply.unpack(
+            relay.sites["Lyon"].answer(first.model_copy(update=changes).pack())
+        ).problem
+
+    assert not problem() and "privacy" in problem(describe=1)
+    settings = json.loads(first.recipe.settings)
+    for privacy in None, settings["privacy"] | {"clip": 2.0}:
+        recipe = first.recipe.model_copy(
+            update={"settings": json.dumps(settings | {"privacy": privacy})}
+        )
+        assert "problem with privacy" in problem(recipe=recipe, recipe_digest=recipe.digest())

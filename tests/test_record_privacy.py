@@ -168,12 +168,21 @@ def test_other_methods_and_parts_are_accounted(tmp_path, overrides):
         *(({"method.name": n}, "outside of training") for n in ("fedproto", "fedlc", "fedsam")),
         ({"model.batch_norm": True}, "Use GroupNorm"),
         ({"method.name": "class-bias"}, "sends exact figures"),
+        ({"partition.kind": "overlap", "partition.samples_per_client": 100}, "at several clients"),
         ({"evaluate.patience": 2}, "fixed beforehand"),
     ],
 )
 def test_what_would_void_epsilon_is_refused(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         run_small(tmp_path, RECORDS | overrides)
+
+
+def test_a_model_that_changes_its_own_weights_is_refused(tmp_path):
+    model = nn.Sequential(nn.Embedding(9, 8, max_norm=0.1), nn.Flatten(), nn.Linear(16, 2))
+    data = np.arange(80).reshape(40, 2) % 9, np.arange(40) % 2
+    settings = {"data": {"schema": {"classes": ["0", "1"], "dtype": "int64", "shape": [2]}}}
+    with pytest.raises(InputError, match=r"changes '0\.weight' as it runs"):
+        run_small(tmp_path, RECORDS | settings, data=data, model=model)
 
 
 def test_clients_add_the_noise_under_their_masks():

@@ -152,10 +152,11 @@ def test_enough_shares_give_the_secret_and_one_fewer_does_not(number, order):
     assert sharing.joined({n: shares[n] for n in order[:3]}) != secret
 
 
-@pytest.mark.parametrize(("clients", "most"), [(3, 2), (10, 9), (100, 60), (1000, 200)])
+@pytest.mark.parametrize(("clients", "most"), [(3, 2), (100, 60), (1000, 160)])
 def test_large_cohorts_have_a_sparse_graph_and_need_a_majority_of_shares(clients, most):
     neighbours, shares = graph.sizes(clients, max(3, math.ceil(0.67 * clients)))
     assert neighbours <= most and neighbours + 1 < 2 * shares <= 2 * (neighbours + 1)
+    assert graph.sizes(20, 20) == (19, 20)
     holders = graph.holders(list(map(str, range(clients))), neighbours, Key())
     assert all(len(set(own)) == neighbours + 1 and name in own for name, own in holders.items())
     assert all("1" in holders[other] for other in holders["1"])
@@ -244,3 +245,30 @@ def test_the_scaling_is_agreed_under_masks(tmp_path):
 def test_what_cannot_be_masked_is_refused(tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         run_small(tmp_path, MASKED | overrides)
+
+
+def test_a_client_whose_sum_is_withheld_goes_on_as_if_it_had_not_been_asked(tmp_path):
+    # Clients that have been counted send nothing, so later cohorts often have too few.
+    settings = {"method.name": "class-means", "partition.clients": 10, "clients_per_round": 4}
+    engine = engine_of(small(MASKED | settings))
+    assert any("withheld_sums" in line for line in [engine.round() for _ in range(6)])
+    states = (engine.progress.states[name].open() for name in engine.progress.states)
+    counted = sum(bool(own.get("method", {}).get("counted")) for own in states)
+    uploads = sum(each["channel"] == "masked_weights" for each in engine.lines)
+    assert counted == uploads > 0
+
+
+class Uneven(Adding):
+    keyed: bool = False
+
+    def give(self, client):
+        number = 0 if client.name == "0" else 1.5
+        client.send(self.update, client.parent, {7: number} if self.keyed else number)
+
+
+def test_messages_that_do_not_fit_the_others_are_told_and_undeclared_keys_refused():
+    engine = engine_of(small(MASKED, method=Uneven()))
+    assert engine.round() == {"unmaskable_messages": 1}
+    assert state_of(engine)["update"] == (4.5, 3, 3)
+    with pytest.raises(InputError, match="whole-number keys"):
+        engine_of(small(MASKED, method=Uneven(keyed=True))).round()

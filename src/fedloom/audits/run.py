@@ -62,7 +62,8 @@ def audit(
             parts["inversion"] = inversion.invert(world, progress, victim, steps)
         if stated := Run(folder).summary.get("privacy"):
             tell("Planting canaries")
-            parts["canaries"] = canaries.lower_bound(run.experiment, world, stated)
+            as_run = run.experiment.model_copy(update={"rounds": progress.rounds})
+            parts["canaries"] = canaries.lower_bound(as_run, world, stated)
         parts = {name: part for name, part in parts.items() if part}
         verdict = [part["verdict"] for part in parts.values()]
         summary = {MARK: FORMAT, "verdict": verdict, "clients": list(members)} | parts

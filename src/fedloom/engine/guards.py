@@ -8,7 +8,7 @@ from fedloom.engine.channels import Message
 from fedloom.engine.environment import START
 from fedloom.engine.method import Uploads
 from fedloom.engine.net import Net
-from fedloom.engine.node import DELIVERED, Node
+from fedloom.engine.node import DELIVERED, Node, State
 from fedloom.engine.parts import Part
 from fedloom.engine.sums import plus
 from fedloom.engine.topology import Names
@@ -55,3 +55,13 @@ def deliver(node: Node, channel: str, total: tuple[Any, float, int]) -> None:
     """A sum, its weight and its count, which `Node.total` then reads as if they had arrived."""
     waiting = node.part_state.setdefault(DELIVERED, {})
     waiting[channel] = plus(waiting[channel], total) if channel in waiting else total
+
+
+def take_back_state(node: Node) -> State | None:
+    """The method's state as this step has left it. The node keeps the one from before the step."""
+    if "state" not in vars(node):
+        return None
+    before = node._open(node._saved) if node._saved else {}
+    node._stored.pop("method", None)
+    node._stored.update({key: before[key] for key in before.keys() & {"method"}})
+    return vars(node).pop("state")  # type: ignore[no-any-return]

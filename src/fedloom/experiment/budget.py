@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedloom.data.catalogue import in_catalogue
 from fedloom.data.prepare import NONE_HELD_OUT
 from fedloom.engine.releases import COPIES, ReleaseLog
@@ -29,6 +31,11 @@ def leaks(experiment: Experiment, world: World) -> str:
     records = experiment.privacy and experiment.privacy.level == "record"
     if records and NONE_HELD_OUT in dataset.notes:
         return SCORED_IN_THE_CLEAR
+    if records and (np.bincount(np.concatenate([*world.clients.train.values()])) > 1).any():
+        return (
+            "Some samples are at several clients, and would spend the budget of each. Choose a "
+            "partition whose clients do not overlap."
+        )
     if not len(dataset.train) or (in_catalogue(source) and not schema.unscaled):
         # Sites agree on a declared schema beforehand, and a published data set's is public.
         return ""

@@ -34,8 +34,13 @@ from fedloom.experiment.inventory import NAME
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.repair import repair_network, results_are_whole, save_network
 from fedloom.experiment.results import Run, headline, write_results
-from fedloom.parts.secure.part import WITHHELD
+from fedloom.parts.secure.part import MISFITS, WITHHELD
 from fedloom.runtimes.local import repeatable
+
+_MISFITS = (
+    "Warning: some clients were left out of a masked sum, because their messages had other names, "
+    f"shapes or types than the rest. In metrics.jsonl, {MISFITS} marks those rounds."
+)
 
 
 def execute(
@@ -323,6 +328,8 @@ class _Session:
         for name, reason in logged.get("missed", {}).items():
             self._notebook.missed += 1
             self._observer.note(f"Site {name} missed {when}. {reason}.")
+        if MISFITS in logged:
+            self._tell([_MISFITS])
         if WITHHELD in logged:
             self._notebook.withheld += 1
             self._observer.note(

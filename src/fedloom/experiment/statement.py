@@ -16,8 +16,9 @@ def statement(experiment: Experiment, world: World, summary: dict[str, Any]) -> 
         who = "An edge server" if world.topology.edges else "The coordinator"
         lines.append(
             f"{who} reads only sums of at least {FEWEST} clients' messages, and of at least "
-            f"{masked.threshold:.0%} of the clients that were asked. This holds if it follows the "
-            "protocol, which has had no outside audit."
+            f"{masked.threshold:.0%} of those with something to send. What only one client has, "
+            "such as a rare class, stands alone in a sum. This holds if the protocol is followed, "
+            "and it has had no outside audit."
         )
     if not privacy:
         lines.append(
@@ -63,7 +64,7 @@ def _on_records(experiment: Experiment, world: World, privacy: dict[str, Any]) -
         text += " Windows overlap, so one row is less well protected."
     if data.keep_together:
         text += f" The unit is the {unit}, and not the value of '{data.keep_together}'."
-    return f"{text} A person with k {unit}s, at one client or at several, has about k times that ε."
+    return f"{text} For a person with k {unit}s, ε can be far more than k times as large."
 
 
 def _on_clients(privacy: dict[str, Any], masked: bool) -> str:

@@ -59,6 +59,10 @@ class RecordPrivacy(Guard):
             problem = f"it clips each sample's gradient, and a {context.task.name} loss joins many"
         elif context.model.batch_norms:
             problem = "BatchNorm mixes the samples. Use GroupNorm, as with model.group_norm = 4"
+        elif altering := [
+            p.label() for p in context.parts if p.overrides("data") and not p.section
+        ]:
+            problem = f"{altering[0]} chooses the samples that are trained on. Remove it"
         elif finishing:
             problem = f"[{finishing[0]}] sends exact figures of the clients' samples. Remove it"
         else:
@@ -84,8 +88,9 @@ class RecordPrivacy(Guard):
             )
         kept = self._kept(node)
         steps = _steps(node, order.train)
+        terms = kept["noise"], self.clip, repr(node.context.method)
         # Other inputs get other noise, so a replay gives the same release or an independent one.
-        key = node.secret_key("dp-sgd", order.key.digest.hex(), _content(order, kept))
+        key = node.secret_key("dp-sgd", order.key.digest.hex(), _content(order, terms))
         self._spend(node, kept, steps, key("name").digest.hex())
         sampling = Sampling(kept["rate"], steps, self.clip, kept["noise"])
         return Order(replace(fit, data=sealed.sealed), train, key, sampling)
@@ -174,7 +179,7 @@ def _steps(node: Node, train: Any) -> int:
     return sum(full + bool(last) for full, last in epochs_of(len(node.data), train, node.model))
 
 
-def _content(order: Order[Fit], kept: State) -> str:
+def _content(order: Order[Fit], terms: tuple[Any, ...]) -> str:
     fit, tensors = order.request, list[Any]()
     given = map_tensors(tensors.append, dict(fit.given))
     plain = {
@@ -182,5 +187,5 @@ def _content(order: Order[Fit], kept: State) -> str:
     }
     rule = getattr(fit.loss, "__qualname__", ""), fit.pull, sorted(fit.trainable or ()), plain
     steps = (fit.optimizer or {}).get("steps", 0)
-    every = tensors_of(fit), tensors, rule, steps, order.train.model_dump_json(), kept["noise"]
+    every = tensors_of(fit), tensors, rule, steps, order.train.model_dump_json(), terms
     return hashlib.sha256(encode(every)).hexdigest()

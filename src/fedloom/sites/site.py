@@ -31,6 +31,7 @@ from fedloom.evaluation.scoring import (
     score_further,
 )
 from fedloom.experiment.budget import SCORED_IN_THE_CLEAR
+from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.reopen import save_site_model
 from fedloom.experiment.settings import Experiment
@@ -58,6 +59,7 @@ from fedloom.sites.reading import SiteData
 _CHECKED = b"fedloom sha256 "
 """Starts a state's or a reply's file, before its checksum. The oldest files have neither."""
 _OWN_PROBLEMS = r"data|model\.name|method\.name|task|states|privacy|secure_aggregation"
+_GUARDS = "privacy", "secure_aggregation"
 _STATES = re.compile(r"([0-9]+)-[0-9a-f]+(\.reply)?")
 
 
@@ -135,6 +137,8 @@ class Site:
             with seeded(run.world.key("predict")):
                 return Reply(ticket=ticket, score=self._score(run, request.score))
         if minimum := request.describe:
+            if run.world.guards:
+                raise InputError("privacy: a site of a private run does not describe its columns")
             dataset = run.world.dataset
             own = cells(distinct_splits(dataset), dataset.schema)
             self._note(f"The columns are described, with counts under {minimum} hidden.")
@@ -160,6 +164,9 @@ class Site:
         )
         if record["digests"] != digests:
             raise InputError(f"data: {self._data.path} has changed since the run in {path} began.")
+        began = read_experiment({k: own for k, own in record["settings"].items() if k in _GUARDS})
+        if any(getattr(began, key) != getattr(experiment, key) for key in _GUARDS):
+            raise InputError(f"privacy: the run in {path} began with other settings of privacy")
         write_atomically(saved, recipe.pack())
         world = replace(world, secret=folder.secret(), device=self._device)
         records = experiment.privacy and experiment.privacy.level == "record"

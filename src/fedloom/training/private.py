@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedloom.data.samples import Samples
+from fedloom.errors import InputError
 from fedloom.keys import Key
 from fedloom.keystream import Keystream
 from fedloom.training.bound import Noise
@@ -69,7 +70,7 @@ class PrivateTrainer(ReferenceTrainer):
         moving = weights.only(trainable_names(order.request, self._model))
         total = moving.map(lambda weight: torch.zeros_like(weight, dtype=torch.float64))
         buffers = Weights(self._tensors).only(self._model.buffers)
-        start = buffers.map(Tensor.clone)
+        start, before = buffers.map(Tensor.clone), weights.without(buffers).map(Tensor.clone)
         for place, sample in enumerate(batch.batches(1)):
             loss = self._loss(order, given, weights, sample, Noise(key(place), self._device))
             own = torch.autograd.grad(loss, [*moving.values()], materialize_grads=True)
@@ -80,4 +81,10 @@ class PrivateTrainer(ReferenceTrainer):
             # No sample may reach another's gradient, or the result, through a buffer.
             for name, tensor in start.items():
                 self._module.get_buffer(name).copy_(tensor)
+        for name in (name for name, old in before.items() if (old != weights[name]).any()):
+            if before[name].isfinite().all():
+                raise InputError(
+                    f"privacy: the model changes '{name}' as it runs, as an embedding with "
+                    "max_norm does, and no noise covers that"
+                )
         return total

@@ -39,7 +39,7 @@ def masked_profiles(
             engine = Engine(world, runtime, progress, lambda line: None)
             for key in "counted", "binned":
                 missed = engine.round().get("missed", ())
-                if key not in (state := progress.states[SERVER].open()["method"]):
+                if key not in (state := progress.states[SERVER].open().get("method", {})):
                     who = f" No answer came from {', '.join(missed)}." * bool(missed)
                     raise RunError(f"A masked description needs every site.{who}")
     every = zip(described, state["counted"], state["binned"], state["reach"], strict=True)

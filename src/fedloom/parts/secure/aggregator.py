@@ -37,8 +37,10 @@ def agree(offers: Mapping[str, Any]) -> tuple[dict[str, Tree], dict[str, Any]]:
     usual = dict(pair for pair, _ in reversed(votes.most_common()))
     kept = {name: offers[name] for name, texts in spelt.items() if texts.items() <= usual.items()}
     layout = {key: own for offer in kept.values() for key, own in offer["layout"].items()}
-    enough = {k for k in layout if not k.startswith(LOGGED) or votes[k, usual[k]] >= FEWEST}
-    return {key: layout[key] for key in sorted(enough)}, kept
+    # A value that only some have logged could be left alone by dropouts.
+    some = {key for key in layout for offer in kept.values() if key not in offer["layout"]}
+    summed = sorted(key for key in layout if not (key.startswith(LOGGED) and key in some))
+    return {key: layout[key] for key in summed}, kept
 
 
 def _spelt(offer: Any) -> dict[str, str]:
@@ -57,8 +59,7 @@ def senders(kept: State, names: Any) -> dict[str, int]:
 
 def check_survivors(kept: State, names: Any) -> None:
     counts = senders(kept, names)
-    channels = (key for key in kept["terms"]["layout"] if not key.startswith(LOGGED))
-    if len(names) < kept["least"] or any(counts[key] < FEWEST for key in channels):
+    if len(names) < kept["least"] or any(counts[key] < FEWEST for key in kept["terms"]["layout"]):
         raise Withheld
 
 

@@ -118,7 +118,7 @@ def mask(client: Node, kept: State, post: Tree, vector: Vector) -> State:
     }
     masks = pair_masks(name, _private(kept, PAIR), adverts, vector.terms)
     vector.mask(masks | {self_mask(_private(kept, SELF)): True})
-    remaining = {key: kept[key] for key in ("seed", "needed")}
+    remaining = {key: kept[key] for key in ("step", "seed", "needed")}
     return remaining | {"names": list(sealed), "held": as_rows(held, 2 * SIZE)}
 
 
@@ -150,7 +150,9 @@ def _once(client: Node, kept: State, stage: str, request: Any) -> None:
     """
     if not (custody := client.context.custody):
         return
-    entry = {"keys": sharing.public_of(_private(kept, SELF)).hex(), "stage": stage}
+    # Two sums of one step could be subtracted, even if their values and so their keys differed.
+    keys = "any" if stage == "reveal" else sharing.public_of(_private(kept, SELF)).hex()
+    entry = {"step": kept["step"], "keys": keys, "stage": stage}
     asked = digest(request)
     if any(e.items() > entry.items() and e["asked"] != asked for e in custody.log.entries):
         raise Refused(f"it has answered another request to {stage} for this sum")

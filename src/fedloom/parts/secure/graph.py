@@ -9,6 +9,7 @@ from fedloom.keys import Key
 
 COLLUDING = 0.05
 """The share of a cohort that may side with the coordinator, for which a sparse graph is sized."""
+_COMPLETE_UP_TO = 50
 _INSECURE, _LOST = 2.0**-40, 1e-3
 """The chances that a sum is exposed, and that it is lost when as many drop out as may."""
 
@@ -24,7 +25,7 @@ class Sizes(NamedTuple):
 def sizes(clients: int, survivors: int) -> Sizes:
     """The fewest neighbours that are safe while at least ``survivors`` stay (Bell et al., 2020)."""
     others, gone, colluding = clients - 1, clients - survivors, math.ceil(COLLUDING * clients)
-    for degree in range(4, others, 2):
+    for degree in range(4, others, 2) if clients > _COMPLETE_UP_TO else ():
         shares, half = degree // 2 + 1, degree // 2
         # Honest survivors are cut apart only by half a neighbourhood of the others in a row.
         cut = _at_least(half, half, gone + colluding, clients)

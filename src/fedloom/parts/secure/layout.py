@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedloom.engine.codec import Tree
+from fedloom.errors import InputError
 from fedloom.weights import Weights
 
 Ring = Literal["weights", "bits", "exact"]
@@ -75,6 +76,11 @@ def padded(payload: Tree, example: Tree) -> Tree:
     if not isinstance(payload, Mapping):
         return payload
     known = example if isinstance(example, Mapping) else {}
+    if any(isinstance(key, int) and key not in known for key in payload):
+        raise InputError(
+            "secure_aggregation: a message has whole-number keys, which would show what a client "
+            "has. Declare all that can occur in the method's uploads."
+        )
     zeros = {key: (0, _zeros(each)) for key, each in known.items() if isinstance(key, int)}
     own = {key: padded(each, known.get(key)) for key, each in payload.items()}
     counted = {key: (1, each) if isinstance(key, int) else each for key, each in own.items()}

@@ -23,7 +23,7 @@ from fedloom.engine.contract import (
     Sum,
     Uploads,
 )
-from fedloom.engine.guards import Guard, Output, declared_uploads, deliver
+from fedloom.engine.guards import Guard, Output, declared_uploads, deliver, take_back_state
 from fedloom.engine.sums import plus, times
 from fedloom.parts.privacy import Privacy
 from fedloom.parts.secure import aggregator, client, graph
@@ -41,7 +41,9 @@ from fedloom.parts.secure.sharing import SIZE
 
 WITHHELD = "withheld_sums"
 """A round's line of ``metrics.jsonl`` has this key if a sum was not released."""
-_KEPT = "SecureAggregation"
+MISFITS = "unmaskable_messages"
+"""And this one if some clients' messages had another layout than most."""
+_KEPT, _DEFERRED = "SecureAggregation", "SecureAggregation deferred"
 _log = logging.getLogger(__name__)
 
 
@@ -139,9 +141,13 @@ class SecureAggregation(Guard):
             largest = LARGEST_EXACT / len(node.context.clients)
             payloads |= {LOGGED + k: (v, 1, 1) for k, v in logged.items() if abs(v) < largest}
         node.part_state[_KEPT], offer = {"payloads": None}, None
+        node.part_state.pop(_DEFERRED, None)
         if payloads and settled(payloads)[1]:
             units = {name: self._unit(node, name, own) for name, own in payloads.items()}
             node.part_state[_KEPT], advert = client.advertise(node, output.step, payloads)
+            # A client that is not in the sum must go on as if it had not taken the step.
+            receipts = [message.channel.name for message, _ in output.messages]
+            node.part_state[_DEFERRED], output.messages = (take_back_state(node), receipts), []
             offer = {"advert": advert, "layout": layout_of(payloads), "units": units}
         elif payloads:
             # A state that is not finite makes the engine leave this client out.
@@ -187,6 +193,8 @@ class SecureAggregation(Guard):
 
         def gather(kept: State) -> None:
             layout, offers = aggregator.agree(offered)
+            if len(offers) < len(offered):
+                server.log(MISFITS, len(offered) - len(offers))
             scales = {}
             for key in layout:
                 units = sum(offer["units"].get(key, 0) for offer in offers.values())
@@ -277,6 +285,11 @@ class SecureAggregation(Guard):
     def reveal_shares(self, node: Node) -> None:
         def answer(kept: State, survivors: list[str]) -> State:
             node.send(self.unmasking, node.parent, client.reveal(node, kept, survivors))
+            state, receipts = node.part_state.pop(_DEFERRED)
+            if state is not None:
+                node.state = state
+            for channel in (each for each in node.context.channels if each.name in receipts):
+                node.send(channel, node.parent, None)
             return {"payloads": None}
 
         _answer(node, self.unmasking, "held", answer)
@@ -301,7 +314,7 @@ class SecureAggregation(Guard):
             for key, own in totals.items():
                 if not key.startswith(LOGGED):
                     deliver(server, key, unpadded(own))
-                elif own[2] >= FEWEST:
+                else:
                     server.log(key.removeprefix(LOGGED), own[0] / own[2])
 
         _gather(server, gather)
