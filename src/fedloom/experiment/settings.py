@@ -13,8 +13,9 @@ from fedloom.engine.parts import Part
 from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import EvaluateSettings
+from fedloom.experiment.description import pooled_columns
 from fedloom.experiment.links import LinkSettings
-from fedloom.methods import METHODS, pooled_columns
+from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
 from fedloom.models.lora import AdapterSettings
 from fedloom.partitions.settings import PartitionSettings

@@ -15,13 +15,13 @@ from fedloom.engine.rounds import Engine, Progress
 from fedloom.engine.topology import SERVER
 from fedloom.errors import RunError
 from fedloom.experiment.assemble import Given
+from fedloom.experiment.description.pooled_columns import BINS, NAME, moments
 from fedloom.experiment.description.profiles import Profiles, variables_of
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.hosts import Host, Launch
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key
-from fedloom.methods.pooled_columns import BINS, NAME, moments
 
 
 def masked_profiles(
