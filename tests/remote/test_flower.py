@@ -74,6 +74,18 @@ def test_a_method_gives_the_local_fingerprint(deployment, tmp_path, name):
     assert summary["relayed_bytes"]["total"] > 0 and (tmp_path / name / "report.html").is_file()
 
 
+def test_sites_mask_their_updates_under_the_keys_that_deploy_gave_them(deployment, tmp_path):
+    settings = {"secure_aggregation.threshold": 1, "rounds": 1}
+    ours = deployment.start(tmp_path / "masked", settings)
+    local = run_locally(deployment.file, tmp_path / "local", settings).summary
+    ours.succeeds()
+    summary = fedloom.Run(tmp_path / "masked").summary
+    assert (summary["fingerprint"], summary["bytes"]) == (local["fingerprint"], local["bytes"])
+    assert not summary["secure_aggregation"]["withheld"]
+    prints = {site.text.split("the fingerprint ")[1][:39] for site in deployment.sites.values()}
+    assert len(prints) == 1
+
+
 def test_everything_listens_on_loopback(deployment):
     for command in deployment.coordinator, *deployment.sites.values():
         command.says("Ready" if command is deployment.coordinator else "Connected")

@@ -33,6 +33,8 @@ def conclude(finished: "fedloom.Run") -> None:
         if "coefficients" in finished.summary:
             print_table(coefficient_rows(finished.summary))
     _print_validation(finished.summary)
+    for sentence in finished.summary.get("privacy_statement", ())[:1]:
+        print(one_line(f"{sentence} The report has the whole privacy statement."))
     print(printable(f"{outcome(finished.summary)}\nReport: {finished.path / 'report.html'}"))
 
 

@@ -87,7 +87,7 @@ def description_verdict(summary: Mapping[str, Any], most: int = 12) -> list[str]
     if masked := summary.get("masked_sites"):
         return [
             f"{summary['rows']:,} rows at {masked:,} sites. Only their masked sums were read, so "
-            "the sites are not compared. Quantiles are estimates, to a twentieth of a deviation."
+            "the sites are not compared. Quantiles are estimated from a histogram."
         ]
     found, small = summary["findings"], len(summary["small_sites"])
     sites = len(summary["sites"]) + small * summary["small_sites_pooled"]
