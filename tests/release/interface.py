@@ -106,7 +106,7 @@ def _keys(table, prefix):
         elif not isinstance(default := field.get_default(call_default_factory=True), _MODEL):
             yield f"default {key}", repr(default)
         for kind in kinds:
-            if inspect.isclass(kind) and issubclass(kind, _MODEL):
+            if inspect.isclass(kind) and issubclass(kind, _MODEL) and kind is not table:
                 yield from _keys(kind, f"{key}.")
             elif isinstance(kind, str):
                 yield f"choice {key} = {kind}", True

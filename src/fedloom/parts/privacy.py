@@ -47,8 +47,8 @@ class Privacy(Guard):
     """Who is protected: a whole client, or by DP-SGD each of its samples."""
     clip: PositiveFloat = 1.0
     """The largest L2 norm of one client's update, or of one sample's gradient."""
-    noise: PositiveFloat | None = None
-    """The deviation of the noise on the sum, as a multiple of clip. Without epsilon, 1."""
+    noise: PositiveFloat | None = 1.0
+    """The deviation of the noise on the sum, as a multiple of clip."""
     epsilon: Annotated[float, Field(ge=0.05, le=1000)] | None = None
     """The budget, at which the run stops. Without noise, that is worked out to last the rounds."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -56,8 +56,8 @@ class Privacy(Guard):
 
     @model_validator(mode="after")
     def _with_noise(self) -> Self:
-        # It stays among the keys that were left out, so that an epsilon can still take its place.
-        vars(self)["noise"] = self.noise or (None if self.epsilon else 1.0)
+        given = self.noise if "noise" in self.model_fields_set else None
+        vars(self)["noise"] = given or (None if self.epsilon else 1.0)
         return self
 
     def part(self) -> Part:
