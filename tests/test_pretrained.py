@@ -350,3 +350,12 @@ def test_published_models_learn_and_export(lab, monkeypatch, name, what, overrid
     else:
         ours = fedloom.predict(run, images if what == "pictures" else TEXTS).probabilities
         assert theirs["logits"].detach().softmax(1).numpy() == approx(ours, abs=1e-4)
+
+
+@slow
+def test_adapters_are_masked_and_train_by_dp_sgd(lab):
+    plain, masked = (lab.run(rounds=1, **own) for own in ({}, {"secure_aggregation": {}}))
+    torch.testing.assert_close(weights_of(masked), weights_of(plain), atol=1e-6, rtol=0)
+    classes = {"data__schema__classes": ["food", "sky", "sport"]}
+    private = lab.run(rounds=1, privacy__level="record", **classes).summary
+    assert len(private["privacy"]["clients"]) == 3 and private["privacy"]["epsilon"] > 0
