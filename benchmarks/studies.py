@@ -7,6 +7,7 @@ python benchmarks/studies.py              # only the tables
 import argparse
 import json
 import platform
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def record(study: str, part: str, summary: dict[str, Any], results: Path) -> Non
         "measured": f"{time.strftime('%Y-%m-%d')}, {_processor()}",
         **{key: summary[key] for key in ("metric", "seeds", "classes", "notes") if key in summary},
     }
+    # Notes name files by their paths, which are this machine's.
+    kept["notes"] = [re.sub(r"(?<!\S)/\S*/", "", note) for note in kept.get("notes", ())]
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in kept.items()]
     if "methods" in summary:
         rows = (
