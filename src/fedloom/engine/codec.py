@@ -4,6 +4,7 @@ A tree is dicts, lists and tuples of tensors and plain values. It is stored as s
 flat tensor for each type, and a JSON outline that says how to cut them up again.
 """
 
+import hashlib
 import json
 import math
 from collections import defaultdict
@@ -60,6 +61,11 @@ def decode(data: bytes, most_values: float = math.inf, folder: Path | None = Non
     if any(len(column) for column in columns.values()):
         raise CodecError("not an encoded tree: it holds values that its outline does not name")
     return tree
+
+
+def digest(tree: Tree) -> str:
+    """The SHA-256 of its bytes."""
+    return hashlib.sha256(encode(tree)).hexdigest()
 
 
 def encoded_size(tree: Tree) -> int:

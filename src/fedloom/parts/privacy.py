@@ -1,6 +1,5 @@
 """The ``[privacy]`` table, and client-level differential privacy (McMahan et al., 2018)."""
 
-import hashlib
 import math
 from collections import Counter
 from functools import lru_cache
@@ -10,7 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 
 from fedloom.engine.channels import Channel
-from fedloom.engine.codec import encode
+from fedloom.engine.codec import digest
 from fedloom.engine.contract import (
     Context,
     Message,
@@ -229,7 +228,7 @@ def _noise_key(node: Node, total: Total | None) -> Key:
     log, number = node.context.releases, node.overall_round
     if log is None:
         return node.secret_key("noise")
-    content = hashlib.sha256(encode(total and dict(sorted(total.sum.items())))).hexdigest()
+    content = digest(total and dict(sorted(total.sum.items())))
     # The log holds a keyed hash, which says nothing of the sum to anyone who lacks the key.
     entry = {"round": number, "sum": node.secret_key("sum", content).digest.hex()}
     log.record(entry)

@@ -1,10 +1,9 @@
 """Record-level differential privacy: each client trains by DP-SGD (Abadi et al., 2016)."""
 
-import hashlib
 from dataclasses import replace
 from typing import Any, NoReturn, cast
 
-from fedloom.engine.codec import encode
+from fedloom.engine.codec import digest
 from fedloom.engine.contract import Context, Fit, InputError, Net, Node, Report, Samples, State
 from fedloom.engine.guards import Guard, Output
 from fedloom.engine.method import channels_of
@@ -188,4 +187,4 @@ def _content(order: Order[Fit], terms: tuple[Any, ...]) -> str:
     rule = getattr(fit.loss, "__qualname__", ""), fit.pull, sorted(fit.trainable or ()), plain
     steps = (fit.optimizer or {}).get("steps", 0)
     every = tensors_of(fit), tensors, rule, steps, order.train.model_dump_json(), terms
-    return hashlib.sha256(encode(every)).hexdigest()
+    return digest(every)

@@ -1,6 +1,5 @@
 """A client's side of one sum. Each function takes what the client kept, and says what it keeps."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torch import Tensor
 
-from fedloom.engine.codec import Tree, encode
+from fedloom.engine.codec import Tree, digest
 from fedloom.engine.contract import Node, State
 from fedloom.engine.custody import SIGNATURE
 from fedloom.keystream import Keystream
@@ -43,10 +42,6 @@ def by_name(names: Sequence[str], rows: Tensor) -> dict[str, bytes]:
 
 def key_in(keys: bytes, which: int) -> bytes:
     return keys[which * SIZE : (which + 1) * SIZE]
-
-
-def digest(tree: Tree) -> str:
-    return hashlib.sha256(encode(tree)).hexdigest()
 
 
 def pair_masks(
