@@ -17,12 +17,13 @@ PAPERS = {
 }
 
 
-def write_consortium(folder):
+def write_consortium(folder, sites=SITES):
     """Returns the experiment file. Oslo's table has no column of sites."""
     digits = load_digits()
     table = pd.DataFrame(digits.data[:150, 2::4], columns=[f"p{i}" for i in range(16)])
     table["digit"] = digits.target[:150] % 4
-    table["site"] = [SITES[row * row % 7 % 3] for row in range(150)]
+    places = (row * row % 7 % 3 if sites == SITES else row % len(sites) for row in range(150))
+    table["site"] = [sites[place] for place in places]
     table.to_csv(folder / "all.csv", index=False)
     for name, rows in table.groupby("site"):
         rows.drop(columns=["site"] * (name == "Oslo")).to_csv(folder / f"{name}.csv", index=False)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -58,14 +59,19 @@ class Processes:
     def __init__(self, folder, environment):
         self.folder, self.environment, self._started = folder, environment, []
 
-    def python(self, *arguments):
+    def python(self, *arguments, within=()):
+        """``within`` is a command that runs another, as in a network namespace."""
         log = self.folder / f"{len(self._started)}.log"
-        command = [sys.executable, *map(str, arguments)]
+        command = [*within, sys.executable, *map(str, arguments)]
         self._started.append(Command(command, log, env=self.environment, cwd=self.folder))
         return self._started[-1]
 
-    def fedloom(self, *arguments):
-        return self.python("-m", "fedloom", *arguments)
+    def script(self, name, *arguments, within=()):
+        """One that a package has installed."""
+        return self.python(Path(sys.executable).with_name(name), *arguments, within=within)
+
+    def fedloom(self, *arguments, within=()):
+        return self.python("-m", "fedloom", *arguments, within=within)
 
     def close(self):
         for command in self._started:

@@ -54,7 +54,7 @@ class Relay:
     def online(self):
         return self.sites
 
-    def push(self, site, data, seconds):
+    def push(self, site, run, data, most_bytes):
         id, reply = str(next(self._ids)), self.sites[site].answer(data)
         self.seen.append((site, data, reply))
         if (reply := self.meddle(site, Request.unpack(data), reply)) is not None:
@@ -65,10 +65,16 @@ class Relay:
         replies, self._replies = self._replies, []
         return replies
 
+    def withdraw(self, ids):
+        pass
+
+    def host(self):
+        return SiteHost(list(self.names), lambda: nullcontext(self))
+
     def run(self, overrides=None, out="run"):
-        host = SiteHost(list(self.names), lambda: nullcontext(self))
-        assembly = host.assemble(read_experiment(self.file, overrides), Given())
-        return execute(assembly, self.folder / out, self.notes, host)
+        host, out = self.host(), self.folder / out
+        experiment = host.going_on(read_experiment(self.file, overrides), out, self.notes)
+        return execute(host.assemble(experiment, Given()), out, self.notes, host)
 
     def locally(self, overrides=None):
         return run_locally(self.file, self.folder / "local", overrides)
@@ -381,9 +387,8 @@ def test_a_deployment_keeps_each_key_with_its_party(relay, cli, tmp_path):
     )
     assert json.loads((out / "sites/reboot-x/deployment.json").read_text())["name"] == names[6:]
     commands = (out / "README.md").read_text()
-    for part in "--enable-supernode-auth", "--host 127.0.0.1", "FLWR_TELEMETRY_ENABLED=0":
-        assert part in commands
-    assert "--insecure" not in commands and "$(" not in commands
+    assert commands.count("--data DATA --approval code") == 2 and "$(" not in commands
+    assert not (out / "coordinator").stat().st_mode & 0o77
     status, _, errors = cli(*command)
     assert status == 2 and "keys would be lost" in errors
     status, _, errors = cli("serve", out / "sites/reboot-x", "--data", tmp_path / "Lyon.csv")

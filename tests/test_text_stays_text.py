@@ -17,7 +17,7 @@ from fedloom.report.blocks import Table
 from fedloom.report.records import Comparison
 from fedloom.report.text import outcome
 from fedloom.runtimes.addresses import parse_address
-from fedloom.sites.deployment import Coordinator, Member
+from fedloom.sites.deployment import Coordinator
 from fedloom.sites.writing import _folders, _readme
 from fedloom.zoos.graph import write_graph
 
@@ -38,14 +38,14 @@ def test_the_deployments_command_names_the_file_on_one_line(file):
     def blocks(file, site):
         [(name, folder)] = _folders([site]).items()
         coordinator = Coordinator(Path("coordinator"), "host:1", 2, {name: f"keys/{folder}.pub"})
-        member = Member(Path("sites", folder), "host:1", name, {})
-        return MarkdownIt().parse(_readme(coordinator, [member], file).encode().decode())
+        return MarkdownIt().parse(_readme(coordinator, file).encode().decode())
 
     odd, plain = blocks(file, "``` $(x) <b>"), blocks("e.toml", "x b")
-    [command] = [a.content for a, b in zip(odd, plain, strict=True) if a.content != b.content]
-    assert command.count("\n") == 1
-    script = 'fedloom() { printf %s "$2"; }; ' + command
-    assert subprocess.check_output(["bash", "-c", script]) == os.fsencode(file)
+    run, add = (a.content for a, b in zip(odd, plain, strict=True) if a.content != b.content)
+    for command in run.removeprefix("fedloom status coordinator\n"), add:
+        assert command.count("\n") == 1
+        script = 'fedloom() { printf %s "$2"; }; ' + command
+        assert subprocess.check_output(["bash", "-c", script]) == os.fsencode(file)
 
 
 @pytest.mark.parametrize("text", ["host\n# b:1", "host:1\n", "`host`:1"])

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from fedloom.api import audit as audit
     from fedloom.api import compare as compare
     from fedloom.api import demo as demo
-    from fedloom.api import deploy as deploy
     from fedloom.api import describe as describe
     from fedloom.api import export as export
     from fedloom.api import forget as forget
@@ -19,10 +18,14 @@ if TYPE_CHECKING:
     from fedloom.api import predict as predict
     from fedloom.api import reproduce as reproduce
     from fedloom.api import run as run
-    from fedloom.api import serve as serve
     from fedloom.api import write_report as write_report
     from fedloom.api import zoo as zoo
     from fedloom.conformance import check_method as check_method
+    from fedloom.deploying import approve as approve
+    from fedloom.deploying import deploy as deploy
+    from fedloom.deploying import log as log
+    from fedloom.deploying import serve as serve
+    from fedloom.deploying import status as status
     from fedloom.engine.contract import *  # noqa: F403
     from fedloom.errors import RunError as RunError
     from fedloom.experiment.predict import Predictions as Predictions
@@ -34,9 +37,10 @@ if TYPE_CHECKING:
     from fedloom.zoos.reader import Zoo as Zoo
 else:
     _EXPORTS = {
-        "api": "audit compare demo deploy describe export forget init partition predict "
-        "reproduce run serve write_report zoo",
+        "api": "audit compare demo describe export forget init partition predict "
+        "reproduce run write_report zoo",
         "conformance": "check_method",
+        "deploying": "approve deploy log serve status",
         "engine.contract": "Alternative Batch BoundModel Collect Context Fit Forgotten Forward "
         "Gradient Key Message Method Metric Model Net Node Packed Panel Part Phase Predictor "
         "Report Samples Sparse Stage State Step Stored Sum Task Total Trained TrainSettings "

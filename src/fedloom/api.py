@@ -11,7 +11,7 @@ from torch import nn
 from fedloom.audits import run as auditing
 from fedloom.audits.run import Audit
 from fedloom.audits.zoo import audit_zoo
-from fedloom.data.filenames import readable, recordable
+from fedloom.data.filenames import recordable
 from fedloom.data.labels import fold
 from fedloom.data.site_files import named_after_files
 from fedloom.engine.method import Method, as_method
@@ -45,9 +45,7 @@ from fedloom.report.progress import ComparisonDisplay, ProgressDisplay, ZooDispl
 from fedloom.report.text import printable
 from fedloom.report.tracking import tracked
 from fedloom.settings import suggest
-from fedloom.sites import serving
-from fedloom.sites.flower import flower_host
-from fedloom.sites.writing import write_deployment
+from fedloom.sites.control import flower_host
 from fedloom.studies import compare as comparing
 from fedloom.studies import demo as showing
 from fedloom.studies import reproduce as reproducing
@@ -98,6 +96,7 @@ def run(
         closing(ProgressDisplay()) as display,
         tracked(display if progress else Observer(), trackers, Path(out)) as observer,
     ):
+        settings = settings if restart else host.going_on(settings, Path(out), observer)
         assembly = host.assemble(settings, _given(data, model, method, task, loss, metrics, parts))
         finished = execute(assembly, Path(out), observer, host, restart)
         for remark in remarks(finished.summary):
@@ -411,62 +410,23 @@ def forget(
     parts: Sequence[Part] = (),
     workers: int | None = None,
     device: str = "auto",
+    runtime: str = "local",
+    address: Path | str | None = None,
     progress: bool = True,
 ) -> Run:
     """Write a run without one client's contribution. The result has a ``receipt``.
 
     ``mode`` is exact, replace or retrain. ``data`` is the run's data, if it has moved or was an
-    object.
+    object. ``runtime`` and ``address`` are as in `run`.
     """
     request = forgetting.Request(
         _folder(run), client, mode, *_moved(_given(data, model, method, task, loss, metrics, parts))
     )
-    with closing(ProgressDisplay()) as display:
+    with _host(runtime, address, workers, device) as host, closing(ProgressDisplay()) as display:
         observer = display if progress else Observer()
-        finished = forgetting.forget(request, recordable(out), observer, Host(workers, device))
+        finished = forgetting.forget(request, recordable(out), observer, host)
     write_report(finished)
     return finished
-
-
-def deploy(
-    experiment: ExperimentLike,
-    out: Path | str,
-    *,
-    sites: Sequence[str],
-    address: str,
-    control_port: int = 9093,
-    overrides: Mapping[str, Any] | None = None,
-) -> Path:
-    """Write the folders of a coordinator and its sites. Returns the file that has their commands.
-
-    ``address`` is where the sites will reach the coordinator, as HOST:PORT.
-    """
-    file = str(Path(experiment).absolute()) if isinstance(experiment, Path | str) else "FILE"
-    names = _names(sites)
-    settings = read_experiment(experiment, overrides)
-    write_deployment(settings, readable(file), recordable(out), names, address, control_port)
-    return Path(out) / "README.md"
-
-
-def serve(
-    folder: Path | str,
-    *,
-    data: Path | str | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    device: str = "auto",
-) -> None:
-    """Run a deployment's coordinator, or one of its sites on ``data``, until interrupted.
-
-    ``overrides`` says how a site's table is written, as in ``{"data.encoding": "cp1252"}``.
-    """
-    source = None if data is None else Path(data)
-    serving.serve(
-        Path(folder),
-        source,
-        overrides or {},
-        device,
-        lambda text: print(printable(text), flush=True),
-    )
 
 
 def demo(out: Path | str = "runs/demo", *, progress: bool = True) -> Comparison:

@@ -164,13 +164,16 @@ class Cases:
     def audit(self, run, out):
         return fedloom.audit(run, out, steps=3, progress=False)
 
-    def deploy(self, out):
+    @property
+    def deployed(self):
         columns = [{"name": "age", "gaps": True}, {"name": "dose"}]
         schema = {"classes": ["gone", "ill", "well"], "shape": [3], "columns": columns}
         data = {"ignore": ["visit", "ward"], "schema": schema | {"mean": [5], "std": [6]}}
-        experiment = {"data": self.experiment("table")["data"] | data}
+        return {"data": self.experiment("table")["data"] | data, "rounds": 2}
+
+    def deploy(self, out):
         return fedloom.deploy(
-            experiment, out, sites=SITES, address="127.0.0.1:8443", control_port=9193
+            self.deployed, out, sites=SITES, address="127.0.0.1:8443", control_port=9193
         )
 
 

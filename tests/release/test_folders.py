@@ -1,17 +1,18 @@
 """What the release wrote opens and goes on, and new work has the same results."""
 
 import json
+import os
 import runpy
-import shutil
-import socket
-import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from processes import Processes
 from safetensors import safe_open
 
 import fedloom
 from fedloom import write_report
+from fedloom.runtimes.addresses import free_port
 
 from . import corrected
 from .cases import (
@@ -163,26 +164,24 @@ def test_a_deployment_is_written_the_same(released, tmp_path):
     same(released.expected["deployment"], of_deployment(folder))
 
 
-def test_the_parties_of_a_deployment_start(released, old, monkeypatch, capsys):
-    """Each is stopped as it would start Flower, and no connection is made."""
-    folder, started, popen = old("deployment"), [], subprocess.Popen
+def test_a_deployments_app_still_imports(old):
+    """`test_a_released_deployment_serves` runs its parties."""
+    names = runpy.run_path(old("deployment") / "coordinator/app/relay.py")
+    assert {"client", "server"} <= names.keys()
 
-    def refuse(*_):
-        raise ConnectionRefusedError
 
-    class Stopped(popen):
-        def __init__(self, command, *arguments, **options):
-            if "flower-super" in str(command):
-                started.append(" ".join(map(str, command)))
-                raise KeyboardInterrupt
-            super().__init__(command, *arguments, **options)
-
-    assert {"client", "server"} <= runpy.run_path(folder / "coordinator/app/relay.py").keys()
-    monkeypatch.setattr(socket.socket, "connect", refuse)
-    monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: 1)
-    monkeypatch.setattr(shutil, "which", lambda name, **_: name)
-    monkeypatch.setattr(subprocess, "Popen", Stopped)
-    fedloom.serve(folder / "coordinator")
-    fedloom.serve(folder / "sites/lyon", data=released.cases.inputs / "visits.csv", device="cpu")
-    assert "--port 9193" in started[0] and "--superlink 127.0.0.1:8443" in started[1]
-    assert "Lyon" in capsys.readouterr().out
+def test_a_released_deployment_serves(released, old, tmp_path):
+    folder, inputs, port = old("deployment"), released.cases.inputs, free_port()
+    for manifest in folder.rglob("deployment.json"):
+        ports = {"address": f"127.0.0.1:{port}", "control_port": free_port()}
+        table = json.loads(manifest.read_bytes())
+        manifest.write_text(json.dumps({key: ports.get(key, own) for key, own in table.items()}))
+    with closing(Processes(tmp_path, os.environ)) as processes:
+        processes.fedloom("serve", folder / "coordinator").says("Ready")
+        data = "--data", inputs / "visits.csv"
+        sites = [processes.fedloom("serve", each, *data) for each in folder.glob("sites/*")]
+        place = {"runtime": "flower", "address": folder, "progress": False}
+        run = fedloom.run(released.cases.deployed, tmp_path / "run", **place)
+    assert all("Warning: this site runs any code" in site.text for site in sites)
+    local = fedloom.run(released.cases.deployed, tmp_path / "local", workers=1, progress=False)
+    assert run.summary["fingerprint"] == local.summary["fingerprint"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from fedloom.cli.commands import app
+from fedloom.cli.deployment import app
 from fedloom.errors import InputError, RunError
 from fedloom.report.text import printable
 

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,7 +78,7 @@ def init(
     from fedloom.experiment.file import read_experiment
 
     named = {"data.label": label[0] if label and not label[1:] else label, "data.group": group}
-    overrides = {key: value for key, value in named.items() if value} | _overrides(assignments)
+    overrides = {key: value for key, value in named.items() if value} | overrides_of(assignments)
     while True:
         try:
             print(printable(fedloom.init(data if data[1:] else data[0], out, overrides=overrides)))
@@ -110,7 +109,7 @@ def run(
     ] = False,
 ) -> None:
     """Train. Run again, it resumes; with more rounds, it goes on."""
-    overrides = _overrides(assignments)
+    overrides = overrides_of(assignments)
     conclude(
         fedloom.run(
             file,
@@ -138,7 +137,7 @@ def partition(
     address: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Split the data, and measure and draw the split, with no training."""
-    split = fedloom.partition(file, out, overrides=_overrides(assignments))
+    split = fedloom.partition(file, out, overrides=overrides_of(assignments))
     lines = [*split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"]
     if found := split.summary.get("modelnet"):
         from fedloom.report.split_page import verdict
@@ -159,7 +158,7 @@ def describe(
     address: Annotated[str | None, typer.Option(help="The coordinator's folder.")] = None,
 ) -> None:
     """Describe the columns by site and pooled, and point out where a site differs."""
-    overrides = _overrides(assignments)
+    overrides = overrides_of(assignments)
     done = fedloom.describe(
         file, out, minimum=minimum, overrides=overrides, runtime=runtime, address=address
     )
@@ -181,7 +180,7 @@ def zoo(
     """Train a model for each client, and build their graph. Run again, it resumes."""
     from fedloom.report.zoo_page import verdict
 
-    overrides = _overrides(assignments)
+    overrides = overrides_of(assignments)
     built = fedloom.zoo(
         file,
         out,
@@ -226,7 +225,7 @@ def compare(
         seeds=seeds,
         grid=dict(map(parse_grid, grid or ())),
         leave_one_out=leave_one_out,
-        overrides=_overrides(assignments),
+        overrides=overrides_of(assignments),
         workers=workers,
         device=device,
         runtime=runtime,
@@ -282,7 +281,7 @@ def reproduce(
         only=names,
         data=files,
         seeds=seeds,
-        overrides=_overrides(assignments),
+        overrides=overrides_of(assignments),
         workers=workers,
         device=device,
         runtime=runtime,
@@ -369,10 +368,20 @@ def forget(
     data: Moved = None,
     workers: Workers = None,
     device: Device = "auto",
+    runtime: Runtime = "local",
+    address: Address = None,
 ) -> None:
     """Write a run without one client's contribution, and a receipt."""
     done = fedloom.forget(
-        folder, out, client=client, mode=mode, data=data, workers=workers, device=device
+        folder,
+        out,
+        client=client,
+        mode=mode,
+        data=data,
+        workers=workers,
+        device=device,
+        runtime=runtime,
+        address=address,
     )
     statement = (done.receipt or {})["statement"]
     print(printable("\n".join([*statement, f"Receipt: {done.path / 'receipt.json'}"])))
@@ -395,48 +404,6 @@ def audit(
     print(printable("\n".join([*done.summary["verdict"], f"Report: {done.path / 'report.html'}"])))
 
 
-@app.command()
-def deploy(
-    file: File,
-    out: Out,
-    sites: Annotated[str, typer.Option(metavar="A,B", help="The sites' names.")],
-    address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where sites will reach the coordinator.")
-    ],
-    control_port: Annotated[int, typer.Option(help="The SuperLink's, on loopback.")] = 9093,
-    assignments: Assignments = None,
-) -> None:
-    """Write the keys, settings and commands for running between real sites."""
-    overrides, names = _overrides(assignments), sites.split(",")
-    commands = fedloom.deploy(
-        file, out, sites=names, address=address, control_port=control_port, overrides=overrides
-    )
-    print(printable(f"Wrote {out}. Each party's commands are in {commands}"))
-
-
-@app.command()
-def serve(
-    folder: Annotated[Path, typer.Argument(help="The coordinator's folder, or a site's.")],
-    data: Annotated[Path | None, typer.Option(metavar="PATH", help="A site's own data.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="How a site's table is written: data.encoding=cp1252.",
-        ),
-    ] = None,
-    device: Device = "auto",
-) -> None:
-    """Run the coordinator or a site of a deployment, until interrupted."""
-    # A service manager's stop then tidies up, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        fedloom.serve(folder, data=data, overrides=_overrides(assignments), device=device)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 @app.command("list")
 def list_everything() -> None:
     """Show the methods, models, partitions and data sets, with their settings."""
@@ -451,7 +418,7 @@ def list_everything() -> None:
         print()
 
 
-def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+def overrides_of(assignments: list[str] | None) -> dict[str, Any]:
     from fedloom.experiment.file import parse_assignment
 
     return dict(map(parse_assignment, assignments or ()))

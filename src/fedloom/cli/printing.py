@@ -1,5 +1,6 @@
 """What the commands ask, and what they print when they end."""
 
+from collections import Counter
 from typing import Any
 
 import fedloom
@@ -35,6 +36,10 @@ def conclude(finished: "fedloom.Run") -> None:
     _print_validation(finished.summary)
     for sentence in finished.summary.get("privacy_statement", ())[:1]:
         print(one_line(f"{sentence} The report has the whole privacy statement."))
+    if finished.summary.get("missed"):
+        counts = Counter(name for line in finished.metrics for name in line.get("missed", ()))
+        for name, count in sorted(counts.items()):
+            print(one_line(f"Site {name} missed {count} of {finished.summary['rounds']} rounds."))
     print(printable(f"{outcome(finished.summary)}\nReport: {finished.path / 'report.html'}"))
 
 

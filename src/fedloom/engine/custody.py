@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from fedloom.engine.releases import ReleaseLog
+from fedloom.engine.releases import Entry, ReleaseLog
 
 SIGNATURE = 132
 """Bytes. Simulated clients send as many zeros, so that their traffic is that of sites."""
@@ -12,6 +12,9 @@ class Custody(Protocol):
     @property
     def log(self) -> ReleaseLog:
         """The site's own, which the coordinator cannot roll back."""
+
+    def spend(self, entry: Entry) -> None:
+        """Record steps of DP-SGD before they are taken. The site's lifetime budget may refuse."""
 
     def sign(self, text: bytes) -> bytes: ...
 

@@ -25,7 +25,7 @@ from fedloom.experiment.folder import JOURNALS, RECEIPT, RunFolder, stopped
 from fedloom.experiment.hosts import Host
 from fedloom.experiment.inventory import Inventory, remove_matching
 from fedloom.experiment.observer import Observer
-from fedloom.experiment.reopen import Present, Reopened, reopen, with_present_files
+from fedloom.experiment.reopen import Present, Reopened, recorded, reopen, with_present_files
 from fedloom.experiment.repair import save_network
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
@@ -38,6 +38,14 @@ _MODES = {
     "replace": "Client {} is forgotten approximately.",
     "retrain": "Client {} is forgotten exactly: the run was trained again without it.",
 }
+_KEPT_SCHEMA = (
+    "The schema is kept. If its scaling was computed from this client's data, as `fedloom init` "
+    "does, that trace remains."
+)
+_AT_SITES = (
+    "Each site still has its states of the source run, under runs/ in its folder. Ask every site "
+    "to delete them."
+)
 
 
 @dataclass(frozen=True)
@@ -66,14 +74,25 @@ def _forget(request: Request, out: Path, observer: Observer, host: Host) -> Run:
     if out.resolve().is_relative_to(source.path.resolve()):
         raise InputError("--out: choose a folder outside the source run, which is never changed")
     # Where the data is out of reach no mode can work, so none should be advised.
-    present = with_present_files(source.path, request.given, request.data)
+    departed = host.take_over(began := recorded(source.path, request.given, True))
+    at_sites = "sites" in began["digests"]
+    present = with_present_files(source.path, request.given, request.data, at_sites)
     old = reopen(source.path, request.given)
     [client] = find_clients("--client", [request.client], old.world.clients.names)
     if mode != "retrain" and source.summary.get("privacy", {}).get("level") == "record":
         raise InputError("--mode: the clients' spent budgets cannot be carried over. Use retrain.")
     forgotten, seconds = (None, {}) if mode == "retrain" else _by_the_method(old, client, mode)
+    others = [name for name in departed if name != client and name in old.world.clients.names]
+    if others and forgotten is None:
+        raise InputError(
+            f"--mode: training again needs {', '.join(others)}, and the deployment no longer has "
+            "them. Start a new run among the present sites, or add those again."
+        )
     assembly, record = _without(request, present, client, old, forgotten is not None, host)
-    caveats = _caveats(request, present, client, assembly)
+    record |= {"membership": began["membership"]} if "membership" in began else {}
+    caveats = (
+        [_AT_SITES, _KEPT_SCHEMA] if at_sites else _caveats(request, present, client, assembly)
+    )
     record["forgot"] = {"client": client, "mode": mode, "source": source.summary["fingerprint"]}
     folder, own_code = (
         RunFolder(out),
@@ -186,10 +205,7 @@ def _caveats(request: Request, present: Present, client: str, assembly: Assembly
     if experiment.data.train_limit and experiment.partition.kind == "group":
         found.append("data.train_limit drew from all sites, so its labels swayed the others' rows.")
     if assembly.experiment.data.declared.scaling:
-        found.append(
-            "The schema is kept. If its scaling was computed from this client's data, as "
-            "`fedloom init` does, that trace remains."
-        )
+        found.append(_KEPT_SCHEMA)
     return found
 
 

@@ -1,14 +1,16 @@
 """Where a command's runs take place: this machine, or a Ray cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedloom.data.prepare import NONE_HELD_OUT
 from fedloom.engine.ledger import Ledger
 from fedloom.engine.runtime import Runtime
 from fedloom.engine.world import World
+from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.experiment.assemble import Assembly, Given, assemble, check_device
 from fedloom.experiment.clients import split_data
@@ -38,6 +40,19 @@ class Host:
 
     def assemble(self, experiment: Experiment, given: Given) -> Assembly:
         return assemble(experiment, given, self.device)
+
+    def going_on(self, experiment: Experiment, out: Path, observer: Observer) -> Experiment:
+        """The settings with which the run in ``out`` goes on, if its sites have changed."""
+        return experiment
+
+    def take_over(self, record: Mapping[str, Any]) -> list[str]:
+        """Prepare for a new run with this one's clients. Returns those that are out of reach."""
+        if "sites" in record["digests"]:
+            raise InputError(
+                "This run was on real sites. Give --runtime flower, and the coordinator's folder "
+                "as --address."
+            )
+        return []
 
     def profiles(
         self, experiment: Experiment, given: Given, minimum: int, out: Path, observer: Observer

@@ -154,17 +154,19 @@ def _last_checkpoint(path: Path) -> dict[str, Any]:
     raise InputError(f"The run in {path} is damaged or incomplete: {problem}. {REBUILD}")
 
 
-def with_present_files(path: Path, given: Given, source: str | None) -> Present:
+def with_present_files(
+    path: Path, given: Given, source: str | None, at_sites: bool = False
+) -> Present:
     """The run's experiment with no starting weights, its record, and its latest settings."""
     record, latest = recorded(path, given, True), read_experiment(path / "experiment.toml")
-    if "sites" in record["digests"] or "site" in Run(path).summary:
+    if ("sites" in record["digests"] and not at_sites) or "site" in Run(path).summary:
         raise InputError(
             f"This needs every client's data, and the run in {path} was on real sites."
         )
     files = {"data.source": source or latest.data.source, "partition.file": latest.partition.file}
     record["settings"]["model"].pop("weights", None)
     experiment = read_experiment(record["settings"], files)
-    if given.data is None and experiment.data.source is None:
+    if given.data is None and experiment.data.source is None and not at_sites:
         raise InputError("This run's data was a Python object. Pass it again, as data=...")
     return experiment, record, latest
 

@@ -102,6 +102,8 @@ class SiteSettings(Settings):
     """Seconds that sites have to answer. One that misses it sits out the rest of the round."""
     quorum: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the sites that were asked which must answer. With fewer, the run stops."""
+    rejoin: Annotated[float, Field(ge=0, le=30 * 86400)] = 300.0
+    """Further seconds for which the run waits for a site that was offline at its deadline."""
     largest_message: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """In megabytes. By default, 16 times the model, and at least 67."""
 

@@ -33,12 +33,22 @@ def rough_epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
 @lru_cache(maxsize=4096)
 def tight_epsilon(noise: float, rate: float, steps: int, delta: float) -> float:
     """By the privacy-loss distribution (Gopi et al., 2021): an upper bound, within about 1%."""
+    return _tightened([(noise, rate, steps)], delta, rough_epsilon(noise, rate, steps, delta))
+
+
+def joint_epsilon(history: History, delta: float, enough: float = 0) -> float:
+    """Of runs with different terms. A rough bound is returned if it is at most ``enough``."""
+    rough = renyi_epsilon(history, delta, _WHOLE_ORDERS) if history else 0.0
+    return rough if 0 < rough <= enough else _tightened(history, delta, rough)
+
+
+def _tightened(history: History, delta: float, rough: float) -> float:
     from opacus.accountants import PRVAccountant
 
-    if not 0 < (rough := rough_epsilon(noise, rate, steps, delta)) <= _TIGHT_UP_TO:
+    if not 0 < rough <= _TIGHT_UP_TO:
         return max(rough, 0.0)
     accountant = PRVAccountant()
-    accountant.history = [(noise, rate, steps)]
+    accountant.history = list(history)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tight = accountant.get_epsilon(delta, eps_error=max(0.002, 0.004 * rough))

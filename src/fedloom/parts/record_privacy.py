@@ -12,6 +12,7 @@ from fedloom.training.order import Order, Sampling, epochs_of, map_tensors, tens
 
 BUDGET = "RecordPrivacy"
 """The key of a node's account in its part state."""
+_EXACT = "RecordPrivacy finished"
 
 
 class Sealed:
@@ -131,16 +132,21 @@ class RecordPrivacy(Guard):
                 f"and this would make {spent:,}. Raise the noise or epsilon, or take fewer steps."
             )
         if custody:
-            custody.log.record(entry)
+            custody.spend(entry)
         earlier = kept["in_round"] * (kept["round"] == node.overall_round)
         kept.update(steps=spent, round=node.overall_round, in_round=earlier + steps)
 
     def seal(self, node: Node, output: Output) -> None:
         if _at_home(node):
+            node.part_state[_EXACT] = True
             output.logged.clear()
             output.losses.clear()
             if any(message.payload is not None for message, _ in output.messages):
                 Sealed(node.data, type(node.context.method).__name__).refuse()
+        elif _EXACT in node.part_state:
+            raise InputError(
+                "privacy: this state was trained without noise, so no round follows it"
+            )
         elif node.trained_from is not None:
             output.spent = {key: float(value) for key, value in node.part_state[BUDGET].items()}
 

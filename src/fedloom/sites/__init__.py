@@ -1,1 +1,1 @@
-"""Runs between real sites, each of which keeps its own data. Flower carries the messages."""
+"""Cross-silo runs: each real site keeps its own data, and decides what may be done with it."""

@@ -1,6 +1,7 @@
 """One experiment file, as a coordinator with no data reads it, and as a site with its own does."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +19,7 @@ from fedloom.experiment.assemble import Assembly, Given, assemble, make_world, s
 from fedloom.experiment.clients import partition_of, read_for, split_key
 from fedloom.experiment.code import named_files, rename_files, sources, use_copies
 from fedloom.experiment.file import read_experiment
+from fedloom.experiment.folder import RunFolder
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.models.hub.files import find_base
@@ -120,6 +122,9 @@ def own_data(experiment: Experiment, name: str) -> tuple[Dataset, Clients]:
 def at_site(recipe: Recipe, folder: Path, name: str, data: SiteData) -> tuple[Experiment, World]:
     """The user's files are written into the run's folder, and are run from there."""
     table = json.loads(recipe.settings)
+    # No file of an earlier request may be imported beside these.
+    if (folder / "code").exists():
+        shutil.rmtree(folder / "code")
     for section, files in recipe.code.items():
         for file, text in files.items():
             if (path := PurePosixPath(file)).is_absolute() or ".." in path.parts:
@@ -128,6 +133,8 @@ def at_site(recipe: Recipe, folder: Path, name: str, data: SiteData) -> tuple[Ex
             write_atomically(folder / "code" / section / path, text)
     use_copies(table, folder)
     experiment = data.experiment(table, name)
+    if not all(map(RunFolder(folder).holds, named_files(experiment.table(defaults=True)).values())):
+        raise Rejected("it names code outside the run's folder")
     if experiment.model.pretrained:
         find_base(experiment.model, experiment.adapter is not None, download=False)
     dataset, own = own_data(experiment, name)

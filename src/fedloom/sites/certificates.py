@@ -1,13 +1,18 @@
-"""A deployment's own certificate authority, and the keys by which sites are known."""
+"""The coordinator's certificate, and the keys by which sites are known."""
 
 import ipaddress
+import ssl
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+
+from fedloom.errors import InputError
 
 VALID_DAYS = 825
 
@@ -52,17 +57,47 @@ def node_keys() -> tuple[bytes, bytes]:
     )
 
 
-def is_node_key(private: bytes) -> bool:
+def public_key_of(private: bytes) -> bytes | None:
+    """``None`` if it is not the kind of key that a site needs."""
     try:
         key = serialization.load_ssh_private_key(private, None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        return False
-    return isinstance(key, ec.EllipticCurvePrivateKey)
+        return None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        return None
+    return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
 
 
-def as_flower_lists_it(public: bytes) -> str:
-    key = serialization.load_ssh_public_key(public)
-    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+def as_flower_lists_it(public: bytes) -> bytes:
+    with suppress(UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_ssh_public_key(public), ec.EllipticCurvePublicKey):
+            return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    raise ValueError("it is not an ECDSA key")
+
+
+def check_server_files(host: str, authority: Path, certificate: Path, key: Path) -> None:
+    """By the handshake that a site will make, here in memory."""
+    server, there, back = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), ssl.MemoryBIO()
+    try:
+        server.load_cert_chain(certificate, key, password=b"")
+        client = ssl.create_default_context(cafile=authority)
+        ends = [
+            client.wrap_bio(back, there, server_hostname=host),
+            server.wrap_bio(there, back, server_side=True),
+        ]
+        for end in ends * 3:
+            with suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLCertVerificationError as error:
+        raise InputError(
+            f"Sites would refuse {certificate} for {host} under the authority {authority}: "
+            f"{error.verify_message.rstrip('.')}."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"{authority}, {certificate} and {key} must be PEM files: an authority's certificate, "
+            f"the coordinator's, and its key with no passphrase. They are not: {error.strerror}"
+        ) from None
 
 
 def _name(host: str) -> x509.GeneralName:

@@ -43,17 +43,20 @@ class _Answer:
 
 class SiteEvaluator(Evaluator):
     def __init__(self, launch: Launch, exchange: Exchange) -> None:
-        """At a run's first launch, every site checks its data."""
+        """Every site that is new to the run checks its data."""
         world = launch.world
         super().__init__(world, InProcess(world), launch.experiment.evaluate)
         self._launch, self._exchange, self.clients = launch, exchange, world.clients.names
         self._hashes: dict[str, str] = {}
         self._models(Progress(), last=False)
-        if Inventory(launch.out).fault(SITES):
-            asked: dict[str, dict[str, Any]] = {name: {} for name in self.clients}
-            sizes = exchange.ask(asked, _size, 0, "check", everyone=True)[0]
-            Inventory(launch.out).write({SITES: as_json(sizes)})
-        self._sizes = json.loads((launch.out / SITES).read_bytes())
+        self._present = [name for name in self.clients if name not in exchange.departed]
+        files = Inventory(launch.out)
+        self._sizes = {} if files.fault(SITES) else json.loads((launch.out / SITES).read_bytes())
+        asked: dict[str, dict[str, Any]] = {n: {} for n in self._present if n not in self._sizes}
+        if asked:
+            self._sizes |= exchange.ask(asked, _size, 0, "check", everyone=True)[0]
+            files.write({SITES: as_json(self._sizes)})
+        self._sizes = dict.fromkeys(exchange.departed, 0) | self._sizes
 
     @property
     def notes(self) -> list[str]:
@@ -69,7 +72,7 @@ class SiteEvaluator(Evaluator):
     def scores(self, progress: Progress, last: bool) -> dict[Held, Scores]:
         world, ledger = self._world, self._launch.ledger
         absent = world.topology.absent(progress.rounds)
-        names = [name for name in self.clients if last or name not in absent]
+        names = [name for name in self._present if last or name not in absent]
         models, published = (
             self._models(progress, last),
             owners(world, progress, names)[0].published,

@@ -1,13 +1,16 @@
 """Real sites as the place where a command's runs take place."""
 
+import json
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedloom.engine.ledger import Ledger
 from fedloom.engine.runtime import Runtime
+from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import Evaluator
 from fedloom.experiment.assemble import Assembly, Given
 from fedloom.experiment.description.profiles import Profiles, merged, variables_of
@@ -21,6 +24,7 @@ from fedloom.sites.assembly import at_coordinator, declared_schema
 from fedloom.sites.checks import checked_profile
 from fedloom.sites.evaluation import SiteEvaluator
 from fedloom.sites.exchange import Exchange, Relay
+from fedloom.sites.membership import followed
 from fedloom.sites.runtime import SiteRuntime
 
 
@@ -33,9 +37,25 @@ class SiteHost(Host):
         super().__init__(1, "cpu")
         self._sites, self._connect, self._stack = sites, connect, ExitStack()
         self._relay: Relay | None = None
+        self._roster = sites
+        """The sites of the run, of which some may since have left the deployment."""
+
+    def going_on(self, experiment: Experiment, out: Path, observer: Observer) -> Experiment:
+        experiment, self._roster = followed(experiment, out, self._sites, observer.note)
+        return experiment
+
+    def take_over(self, record: Mapping[str, Any]) -> list[str]:
+        if "sites" not in record["digests"]:
+            raise InputError("--runtime: this run was not on real sites. Leave the option out.")
+        self._roster = json.loads(record["digests"]["sites"])
+        return self._departed
+
+    @property
+    def _departed(self) -> list[str]:
+        return [name for name in self._roster if name not in self._sites]
 
     def assemble(self, experiment: Experiment, given: Given) -> Assembly:
-        return at_coordinator(experiment, given, self._sites)
+        return at_coordinator(experiment, given, self._roster)
 
     def profiles(
         self, experiment: Experiment, given: Given, minimum: int, out: Path, observer: Observer
@@ -75,7 +95,7 @@ class SiteHost(Host):
             files.sums.get(SITE_NAME) or saved.read_bytes().endswith(mark.encode())
         ):
             files.write({SITE_NAME: f"{words or 'run'}-{mark}"})
-        exchange = Exchange(launch, relay, saved.read_text())
+        exchange = Exchange(launch, relay, saved.read_text(), self._departed)
         yield SiteRuntime(launch, exchange), SiteEvaluator(launch, exchange)
 
     def describe(self, runtime: Runtime) -> str:

@@ -1,6 +1,7 @@
 """What the coordinator and a site say to each other. Both check all that they read."""
 
 import hashlib
+import json
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -11,12 +12,22 @@ from fedloom.data.profile import Profile
 from fedloom.engine.codec import CodecError, decode, encode
 from fedloom.evaluation.by_site import SiteResult
 from fedloom.evaluation.scoring import Held
+from fedloom.experiment.settings import Experiment
+from fedloom.settings import parse
 
-VERSION = 2
+VERSION = 3
 
 
 class Rejected(Exception):
     """The text completes "Its message was dropped: ..."."""
+
+
+class Refused(Exception):
+    """The text completes "It refuses: ...", and quotes none of the site's data."""
+
+
+class Waiting(Exception):
+    """The text is the id of what the site's people have yet to approve."""
 
 
 def _from_tensor(value: Any) -> Any:
@@ -72,10 +83,14 @@ class Recipe(Form):
     code: dict[Annotated[str, Field(pattern=r"^[a-z]+(-[0-9]+)?$")], dict[str, Bytes]]
     start: Bytes
 
+    def experiment(self) -> Experiment:
+        """Reading the settings opens no file, and loads no code."""
+        return parse(Experiment, json.loads(self.settings))
+
 
 class StepOrder(Form):
     recipe: Digest
-    clock: tuple[str, int, Count]
+    clock: tuple[Text, Count, Count]
     method: Count
     step: str
     repeat: Count
@@ -122,6 +137,8 @@ class Request(Form):
     score: ScoreOrder | None = None
     describe: Annotated[int, Field(ge=1, lt=1 << 40)] | None = None
     """Asks for the site's profile, with counts under this hidden."""
+    missed: Annotated[list[Count], Field(max_length=100)] = []
+    """The rounds that have gone on without the site since its last answer."""
 
 
 class Posted(Form):
@@ -170,6 +187,8 @@ class Reply(Form):
     ticket: Digest
     problem: Text = ""
     """It never quotes the site's data. The site's own output has the full cause."""
+    waiting: Annotated[str, Field(pattern=r"^[0-9a-f]{0,64}$")] = ""
+    """The id of what the site's people have yet to approve."""
     samples: Count | None = None
     step: StepReply | None = None
     score: ScoreReply | None = None

@@ -1,40 +1,43 @@
-"""Keeping a party's programs running: the SuperLink behind nginx, or a site's node."""
+"""What a party does in its folder: serve, check, and look at its state."""
 
-import ctypes
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from multiprocessing.connection import Listener
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+from filelock import FileLock, Timeout
 
-from fedloom.errors import InputError, RunError
-from fedloom.runtimes.addresses import answers, free_port, is_loopback, parse_address, require_extra
-from fedloom.sites.assembly import own_data
-from fedloom.sites.deployment import Coordinator, Member, Party, read_deployment
-from fedloom.sites.identity import PEERS, describe_peers, peers_file
-from fedloom.sites.reading import SiteData, doubts
+from fedloom.errors import InputError
+from fedloom.runtimes.addresses import answers, require_extra
+from fedloom.sites.approval import MODES, Approvals
+from fedloom.sites.control import Control
+from fedloom.sites.deployment import Coordinator, Member, read_deployment
+from fedloom.sites.gate import Gate
+from fedloom.sites.identity import PEERS, describe_peers
+from fedloom.sites.logbook import Logbook
+from fedloom.sites.policy import Lifetime, Policy
+from fedloom.sites.reading import SiteData
+from fedloom.sites.systemd import unit
 
 Note = Callable[[str], None]
-_START_SECONDS = 120
-_REFUSED_SECONDS = 90
-"""The SuperLink turns a killed node away until it has missed two heartbeats, of 30 s each."""
-_ON_PARENT_DEATH = 1
+_APPROVING = {
+    "none": "Warning: this site runs any code that the coordinator sends, without approval. Such "
+    "code can read all that this account can. To change that, give --approval code.",
+    "code": "This site runs fedloom's own methods and models, and other code once it is approved.",
+    "every-run": "This site takes part in a run once that is approved.",
+}
 
 
 def serve(
-    folder: Path, data: Path | None, overrides: Mapping[str, Any], device: str, note: Note
+    folder: Path,
+    data: Path | None,
+    overrides: Mapping[str, Any],
+    device: str,
+    approval: str | None,
+    action: str,
+    note: Note,
 ) -> None:
-    """Until it is interrupted."""
+    """``action`` is serve, which lasts until it is interrupted, check or systemd."""
     require_extra("flwr", "flower")
     party = read_deployment(folder)
     if isinstance(party, Member) == (data is None):
@@ -43,140 +46,95 @@ def serve(
         )
     if overrides and data is None:
         raise InputError("--set: this is for a site. The coordinator gives it to `fedloom run`.")
-    with suppress(KeyboardInterrupt):
-        if isinstance(party, Coordinator):
-            _coordinate(party, note)
-        elif data is not None:
-            _take_part(party, SiteData(data.absolute(), overrides), device, note)
+    if data is None and (approval or action == "check"):
+        raise InputError(f"--{'approval' if approval else 'check'}: this is for a site's folder")
+    if approval is not None and (approval := approval.strip().lower()) not in MODES:
+        raise InputError(f"--approval: choose none, code or every-run, not '{approval}'")
+    own = SiteData(data.absolute(), overrides) if data else None
+    if approval:
+        with _serving(party.folder):
+            Approvals(party.folder).choose(approval)
+    if action == "systemd":
+        note(unit(party, own.path if own else None, overrides, device))
+    elif isinstance(party, Coordinator):
+        from fedloom.sites.coordinating import coordinate
+
+        with suppress(KeyboardInterrupt):
+            coordinate(party, note)
+    elif own and action == "check":
+        _check(party, own, note)
+    elif own:
+        with suppress(KeyboardInterrupt), _serving(party.folder):
+            _take_part(party, own, device, note)
 
 
-def _coordinate(party: Coordinator, note: Note) -> None:
-    host, port = parse_address(party.address, "the coordinator")
-    party.names_by_key()
-    keys = {name: (party.folder / file).read_bytes() for name, file in party.sites.items()}
-    (party.folder / PEERS).write_bytes(peers_file(keys))
-    if not shutil.which("nginx", path=party.environment()["PATH"]):
-        raise InputError("The coordinator needs nginx. On Debian: apt install nginx-light")
-    own = host if is_loopback(host) else "127.0.0.1"
-    for taken in (p for h, p in (("127.0.0.1", party.control_port), (own, port)) if answers(h, p)):
-        raise InputError(f"Port {taken} is in use. Is this coordinator running already?")
-    connection = {
-        "address": f"127.0.0.1:{party.control_port}",
-        "root-certificates": str(party.folder / "ca.crt"),
+def status(folder: Path) -> dict[str, Any]:
+    party = read_deployment(folder)
+    if isinstance(party, Coordinator):
+        if not answers("127.0.0.1", party.control_port):
+            return {"serving": False, "sites": {}}
+        with closing(Control(party)) as control:
+            return {"serving": True, "sites": control.status()}
+    serving, approvals, policy = True, Approvals(party.folder), Policy.read(party.folder)
+    with suppress(InputError), _serving(party.folder):
+        serving = False
+    events = [each["event"] for each in Logbook(party.folder).read().entries]
+    latest = [each for each in events if each in ("started", "connected", "disconnected")][-1:]
+    return {
+        "site": party.name,
+        "serving": serving,
+        "connected": serving and latest == ["connected"],
+        "approval": approvals.mode or "none",
+        "waiting": [each.id for each in approvals.waiting()],
+        "epsilon": Lifetime(party.folder).epsilon(policy.delta),
+        "policy": policy.model_dump(exclude={"fedloom_policy_format"}),
     }
-    (party.folder / "flower").mkdir(exist_ok=True)
-    settings = tomli_w.dumps({"superlink": {"default": "own", "own": connection}})
-    (party.folder / "flower/config.toml").write_text(settings, encoding="utf-8")
-    with ExitStack() as stack:
-        link = stack.enter_context(_started(party, party.superlink(), "superlink.log"))
-        _await(party, link, "superlink.log", partial(answers, "127.0.0.1", party.control_port))
-        for command in party.registrations():
-            party.call(command)
-        gate = stack.enter_context(_started(party, party.nginx(), "nginx.log"))
-        _await(party, gate, "nginx.log", partial(answers, own, port))
-        note(f"Ready. {len(party.sites)} sites are registered, and come in at {party.address}.")
-        while link.poll() is None and gate.poll() is None:
-            time.sleep(1)
-        raise _stopped(party, "nginx.log" if link.poll() is None else "superlink.log")
 
 
-def _take_part(party: Member, data: SiteData, device: str, note: Note) -> None:
+def _check(member: Member, data: SiteData, note: Note) -> None:
+    from fedloom.sites.readiness import findings
+
+    member.prepare_files(note)
+    found = findings(member, data)
+    for subject, verdict, text in found:
+        note(f"{subject:12} {verdict:12} {text}")
+    if failed := [each.subject for each in found if each.verdict == "failed"]:
+        raise InputError(f"This site is not ready. See above for: {', '.join(failed)}.")
+    note("This site is ready.")
+
+
+def _take_part(member: Member, data: SiteData, device: str, note: Note) -> None:
     from fedloom.experiment.assemble import choose_device
     from fedloom.runtimes.local import keep_freed_memory
+    from fedloom.sites.fleet import OWN_VERSION
+    from fedloom.sites.link import Link
+    from fedloom.sites.node import Node
+    from fedloom.sites.readiness import data_notes
     from fedloom.sites.site import Site
 
     keep_freed_memory()
-    site = Site(
-        party.name, data, party.folder / "runs", choose_device(device, note), note, party.folder
-    )
-    party.check_files()
-    if (party.folder / PEERS).is_file():
-        note(describe_peers(party.folder, party.name))
-    _check_data(party, data, note)
-    if not answers(*parse_address(party.address, "the coordinator")):
-        note(f"Nothing answers at {party.address}. Waiting for the coordinator.")
-    with tempfile.TemporaryDirectory() as private, Listener(f"{private}/door") as listener:
-        threading.Thread(target=_answer, args=(listener, site.answer), daemon=True).start()
-        refused = None
-        while True:
-            party.check_coordinator()
-            with _started(
-                party, party.supernode(listener.address, free_port()), "node.log"
-            ) as node:
-                while node.poll() is None and not _has_joined(party):
-                    time.sleep(0.5)
-                if _has_joined(party):
-                    note(f"Connected to {party.address}.")
-                    refused = None
-                    node.wait()
-                    note("The node has stopped. Connecting again.")
-                    continue
-            if refused is None:
-                refused = time.monotonic()
-                note("The coordinator refuses this node. After a crash it does so for a minute.")
-            if time.monotonic() - refused > _REFUSED_SECONDS:
-                raise RunError(
-                    f"{party.address} refuses this site. Is its key registered there, and is it "
-                    f"running only once? {_stopped(party, 'node.log')}"
-                )
-            time.sleep(5)
-
-
-def _check_data(party: Member, data: SiteData, note: Note) -> None:
-    dataset, _ = own_data(data.experiment(party.settings, party.name), party.name)
-    name, samples = data.path.name, len(dataset.train)
-    note(f"{party.name}: {name} fits the schema, and has {samples:,} samples to train on.")
-    for text in (*dataset.notes, *doubts(dataset)):
+    folder, gate, place = member.folder, Gate(member, data), choose_device(device, note)
+    member.prepare_files(note)
+    if (folder / PEERS).is_file():
+        note(describe_peers(folder, member.name))
+    for text in *data_notes(member, data), _APPROVING[gate.mode]:
         note(text)
-
-
-def _has_joined(party: Member) -> bool:
-    return b"SuperNode ID" in (party.folder / "node.log").read_bytes()
-
-
-def _answer(listener: Listener, answer: Callable[[bytes], bytes]) -> None:
-    with suppress(OSError):
-        while door := listener.accept():
-            with door, suppress(EOFError, ConnectionError):
-                door.send_bytes(answer(door.recv_bytes()))
+    policy = Policy.read(folder).model_dump(exclude={"fedloom_policy_format"}, exclude_none=True)
+    site = Site(member.name, data, folder / "runs", place, note, folder, gate)
+    with closing(Link(member)) as link:
+        terms = {"approval": gate.mode, "data": str(data.path), "policy": policy}
+        gate.log.add("started", version=OWN_VERSION, **terms)
+        try:
+            Node(link, member.address, gate.log, note).serve(site.answer)
+        finally:
+            gate.log.add("stopped")
 
 
 @contextmanager
-def _started(party: Party, command: list[str], log: str) -> Iterator["subprocess.Popen[bytes]"]:
-    """The program ends with this process, also if that is killed."""
-    with (party.folder / log).open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=party.folder,
-            env=party.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-        )
+def _serving(folder: Path) -> Iterator[None]:
     try:
-        yield process
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        process.kill()
-
-
-def _await(
-    party: Party, process: "subprocess.Popen[bytes]", log: str, ready: Callable[[], bool]
-) -> None:
-    end = time.monotonic() + _START_SECONDS
-    while not ready():
-        if process.poll() is not None or time.monotonic() > end:
-            raise _stopped(party, log)
-        time.sleep(0.2)
-
-
-def _stopped(party: Party, log: str) -> RunError:
-    lines = (party.folder / log).read_text(errors="replace").strip().splitlines()
-    return RunError("\n".join([f"{party.folder / log} ends with:", *lines[-8:]]))
-
-
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_ON_PARENT_DEATH, int(signal.SIGTERM))
+        lock = FileLock(folder / ".serve.lock").acquire(timeout=0.2)
+    except Timeout:
+        raise InputError(f"{folder} is being served already. Stop that first.") from None
+    with lock:
+        yield

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+import shlex
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,13 +40,18 @@ from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.keys import seeded
 from fedloom.runtimes.local import repeatable
+from fedloom.sites.agreement import columns_read
 from fedloom.sites.assembly import at_site
+from fedloom.sites.client_steps import is_client_step
 from fedloom.sites.custody import SiteCustody
+from fedloom.sites.entries import asked_in, left_in
+from fedloom.sites.gate import Gate, Terms
 from fedloom.sites.identity import Identity
 from fedloom.sites.protocol import (
     VERSION,
     Posted,
     Recipe,
+    Refused,
     Rejected,
     Reply,
     Request,
@@ -53,27 +60,22 @@ from fedloom.sites.protocol import (
     Spent,
     StepOrder,
     StepReply,
+    Waiting,
 )
 from fedloom.sites.reading import SiteData
+from fedloom.sites.states import prune, read_checked, write_checked
 
-_CHECKED = b"fedloom sha256 "
-"""Starts a state's or a reply's file, before its checksum. The oldest files have neither."""
-_OWN_PROBLEMS = r"data|model\.name|method\.name|task|states|privacy|secure_aggregation"
+_OWN_PROBLEMS = r"data|model\.name|method\.name|task|states|privacy|secure_aggregation|policy"
 _GUARDS = "privacy", "secure_aggregation"
-_STATES = re.compile(r"([0-9]+)-[0-9a-f]+(\.reply)?")
 
 
-def _write_checked(path: Path, data: bytes) -> None:
-    write_atomically(path, _CHECKED + hashlib.sha256(data).digest() + data)
-
-
-def _read_checked(path: Path) -> bytes | None:
-    """``None`` if the file is missing or damaged."""
-    content = path.read_bytes() if path.is_file() else b""
-    if not content.startswith(_CHECKED):
-        return content or None
-    checksum, data = content[len(_CHECKED) :][:32], content[len(_CHECKED) + 32 :]
-    return data if hashlib.sha256(data).digest() == checksum else None
+def _check_unchanged(began: dict[str, Any], now: Experiment) -> None:
+    """A run's states must mean the same from its first request to its last."""
+    guards = read_experiment({key: own for key, own in began.items() if key in _GUARDS})
+    if any(getattr(guards, key) != getattr(now, key) for key in _GUARDS):
+        raise InputError("privacy: this run began with other settings of privacy")
+    if Path(began["method"]["name"]).name != Path(now.method.name).name:
+        raise Refused("this run began with another method")
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,14 @@ class _Open:
     folder: Path
     experiment: Experiment
     world: World
+    terms: Terms | None
+    steps: set[tuple[int, str]] = field(default_factory=set)
+    """Those that are known to be a client's."""
 
     def state(self, name: str | None) -> Parcel | None:
         if name is None:
             return None
-        if (data := _read_checked(self.folder / "states" / name)) is None:
+        if (data := read_checked(self.folder / "states" / name)) is None:
             raise InputError(
                 f"states: {self.folder} has lost the state {name}, or it is damaged. Restore it."
             )
@@ -102,35 +107,73 @@ class Site:
         device: torch.device,
         note: Callable[[str], None],
         identity: Path | None = None,
+        gate: Gate | None = None,
     ) -> None:
         """``identity`` is the folder with the site's key and the list of its peers' keys."""
-        self._identity = identity
+        self._identity, self._gate = identity, gate
         self._name, self._data, self._runs = name, data, runs.absolute()
         self._device, self._note = device, note
         self._open: _Open | None = None
+        self._awaited = ""
 
     def answer(self, data: bytes) -> bytes:
-        ticket = "0" * 32
+        """The request is in the log before anything is done, and the reply before it leaves."""
+        request, run = None, {}
         try:
-            request = Request.unpack(data)
-            ticket = request.ticket
+            try:
+                request = Request.unpack(data)
+                run = {"run": request.run, "asks": asked_in(request)}
+                run |= {"missed": str(request.missed)[1:-1]} if request.missed else {}
+            finally:
+                self._log("request", data, "down", **run)
             if request.version != VERSION:
                 raise Rejected("it comes from another version of fedloom")
+            if rounds := run.get("missed"):
+                self._note(
+                    f"The run {request.run} has gone on without this site in round {rounds}."
+                )
             with repeatable(self._device):
-                return self._reply(request).pack()
-        except Rejected as error:
+                opened = self._opened(request)
+                reply = self._reply(opened, request)
+            read = {"file": self._data.path.name} | columns_read(opened.experiment.data)
+            event, told = "reply", {"read": read, "left": left_in(reply, opened.world)}
+        except Exception as error:
+            reply = self._declined(error, request.ticket if request else "0" * 32)
+            event = "waiting" if reply.waiting else "refusal"
+            told = {"id": reply.waiting} if reply.waiting else {"reason": reply.problem}
+        self._log(
+            event, packed := reply.pack(), "up", **({"run": run["run"]} if run else {}), **told
+        )
+        return packed
+
+    def _log(self, event: str, data: bytes, way: str, **fields: Any) -> None:
+        if self._gate:
+            size = {way: len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            self._gate.log.add(event, **fields, **size)
+
+    def _declined(self, error: Exception, ticket: str) -> Reply:
+        if isinstance(error, Waiting):
+            if self._gate and self._awaited != str(error):
+                folder = shlex.quote(str(self._gate.folder))
+                self._note(f"A run waits for approval. To see it: fedloom approve {folder}")
+            self._awaited = str(error)
+            return Reply(ticket=ticket, waiting=str(error))
+        if isinstance(error, Refused):
+            self._note(f"This site refuses a request: {error}.")
+            return Reply(ticket=ticket, problem=f"It refuses: {error!s:.300}")
+        if isinstance(error, Rejected):
             self._note(problem := f"The coordinator's message was dropped: {error}")
-        except InputError as error:
+        elif isinstance(error, InputError):
             self._note(str(error))
             key = re.match(rf"((?:{_OWN_PROBLEMS})(\.\w+)*):", str(error))
             problem = f"It reports a problem with {key[1] if key else 'its data'}"
-        except Exception as error:
-            self._note(traceback.format_exc())
+        else:
+            self._note("".join(traceback.format_exception(error)))
             problem = f"It failed with {type(error).__name__}"
-        return Reply(ticket=ticket, problem=f"{problem:.300}. Its own output says more").pack()
+        return Reply(ticket=ticket, problem=f"{problem:.300}. Its own output says more")
 
-    def _reply(self, request: Request) -> Reply:
-        run, ticket = self._opened(request), request.ticket
+    def _reply(self, run: _Open, request: Request) -> Reply:
+        ticket = request.ticket
         if request.step:
             return Reply(ticket=ticket, step=self._step(run, request.step))
         if request.score:
@@ -148,25 +191,35 @@ class Site:
     def _opened(self, request: Request) -> _Open:
         path, digest = self._runs / request.run, request.recipe_digest
         if self._open and (self._open.folder, self._open.recipe) == (path, digest):
+            if self._gate and self._open.terms:
+                self._gate.admit(request, self._open.terms)
             return self._open
         self._open, folder, saved = None, RunFolder(path), path / "recipes" / digest
         if request.recipe is None and not saved.is_file():
             raise InputError(f"states: {path} has been lost. Restore it.")
         recipe = request.recipe or Recipe.unpack(saved.read_bytes())
-        if request.recipe is None and recipe.digest() != digest:
+        if recipe.digest() != digest:
+            if request.recipe:
+                raise Rejected("its job specification has not the hash that it claims")
             raise InputError(f"states: {saved} is damaged. The coordinator will send it again.")
+        if record := folder.record():
+            _check_unchanged(record["settings"], recipe.experiment())
+        terms = None
+        if self._gate:
+            self._gate.admit(request, terms := self._gate.terms(request.run, recipe))
+        # Only from here on is anything of the run written, or any of its code loaded.
         for each in saved.parent, path / "states":
             each.mkdir(parents=True, exist_ok=True)
         experiment, world = at_site(recipe, path, self._name, self._data)
+        samples = len(world.clients.train[self._name])
+        if self._gate:
+            self._gate.check_data(world.dataset, samples)
         digests = {"data": world.dataset.digest()}
-        record = folder.record() or folder.start(
+        record = record or folder.start(
             {"settings": experiment.table(defaults=True), "digests": digests}
         )
         if record["digests"] != digests:
             raise InputError(f"data: {self._data.path} has changed since the run in {path} began.")
-        began = read_experiment({k: own for k, own in record["settings"].items() if k in _GUARDS})
-        if any(getattr(began, key) != getattr(experiment, key) for key in _GUARDS):
-            raise InputError(f"privacy: the run in {path} began with other settings of privacy")
         write_atomically(saved, recipe.pack())
         world = replace(world, secret=folder.secret(), device=self._device)
         records = experiment.privacy and experiment.privacy.level == "record"
@@ -175,16 +228,19 @@ class Site:
         if records or experiment.secure_aggregation:
             masks = experiment.secure_aggregation
             signs = Identity.read(self._identity, self._name) if masks else None
-            world = replace(world, custody=SiteCustody(path, signs, self._note))
-        samples = len(world.clients.train[self._name])
+            world = replace(world, custody=SiteCustody(path, signs, self._gate, self._note))
         self._note("\n".join([*world.notes, f"Taking part in {path} with {samples:,} samples."]))
-        self._open = _Open(digest, path, experiment, world)
+        self._open = _Open(digest, path, experiment, world, terms)
         return self._open
 
     def _step(self, run: _Open, order: StepOrder) -> StepReply:
         """An order that comes twice gets the same reply, and leaves the same one state."""
         world, states, name = run.world, run.folder / "states", order.result
-        if earlier := _read_checked(answered := states / f"{name}.reply"):
+        if (step := (order.method, order.step)) not in run.steps:
+            if not is_client_step(world, *step, Clock(*order.clock)):
+                raise Refused(f"'{order.step:.60}' is not a client's step of this run's method")
+            run.steps.add(step)
+        if earlier := read_checked(answered := states / f"{name}.reply"):
             return StepReply.unpack(earlier)
         inbox = {
             channel: {sender: Parcel(data=data) for sender, data in letters.items()}
@@ -213,12 +269,10 @@ class Site:
             trainers=world.trainer.used,  # type: ignore[arg-type]
             spent=Spent(**outcome.spent) if outcome.spent else None,
         )
-        for file in list(states.iterdir()):
-            if (own := _STATES.fullmatch(file.name)) and (own[2] or int(own[1]) < order.keep_from):
-                file.unlink()
+        prune(states, order.keep_from)
         if outcome.state is not None:
-            _write_checked(states / name, outcome.state.data())
-        _write_checked(answered, reply.pack())
+            write_checked(states / name, outcome.state.data())
+        write_checked(answered, reply.pack())
         self._note(f"Round {order.clock[2]}: {order.step} is done.")
         return reply
 

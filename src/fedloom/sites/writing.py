@@ -1,85 +1,46 @@
-"""Writing a deployment: a folder for the coordinator, one for each site, and their commands."""
+"""Writing a deployment, and changing its sites: a folder for each party, and their commands."""
 
-import json
 import os
 import re
 import shlex
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fedloom.data.labels import fold
 from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.settings import Experiment
-from fedloom.runtimes.addresses import can_be_reached, is_loopback, parse_address, require_extra
+from fedloom.files import write_atomically
+from fedloom.runtimes.addresses import can_be_reached, parse_address, require_extra
+from fedloom.settings import suggest
 from fedloom.sites.assembly import at_coordinator
-from fedloom.sites.deployment import FORMAT, MANIFEST, MARK, OFFLINE, Coordinator, Member, Party
+from fedloom.sites.certificates import (
+    as_flower_lists_it,
+    check_server_files,
+    node_keys,
+    server_files,
+)
+from fedloom.sites.deployment import (
+    MAKES_KEY,
+    MANIFEST,
+    Coordinator,
+    Member,
+    read_deployment,
+    read_public_key,
+)
 from fedloom.sites.identity import PEERS, peers_file
+from fedloom.sites.logbook import Logbook
+from fedloom.sites.policy import POLICY, TEMPLATE
 
 MAX_SITES = 1000
-_NODE_CALLS = (
-    *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
-    *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
-)
-_APP = """\
-[project]
-name = "fedloom-relay"
-version = "1.0.0"
-description = "Carries fedloom's messages"
-license = ""
-
-[tool.flwr.app]
-publisher = "fedloom"
-
-[tool.flwr.app.components]
-serverapp = "relay:server"
-clientapp = "relay:client"
-
-[tool.flwr.app.config]
-door = ""
-"""
-_RELAY = """\
-from fedloom.sites import apps
-
-client = apps.client
-server = apps.server
-"""
-_NGINX = """\
-# Sites reach the SuperLink through this alone. Its control API, on the same port, runs code for
-# anyone who reaches it, so each of the nodes' calls is passed by its exact path, and nothing else.
-daemon off;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    server_tokens off;
-    # Nothing is buffered on disk.
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
-    uwsgi_temp_path temp; scgi_temp_path temp;
-    proxy_request_buffering off;
-    proxy_buffering off;
-    proxy_http_version 1.1;
-    # Flower sends chunks of 5 MiB.
-    client_max_body_size 16m;
-    proxy_ssl_verify on;
-    proxy_ssl_name localhost;
-    proxy_ssl_trusted_certificate ca.crt;
-    server {{
-        listen {listen} ssl;
-        ssl_certificate server.crt;
-        ssl_certificate_key server.key;
-        ssl_protocols TLSv1.2 TLSv1.3;
-        location / {{ return 403; }}
-{locations}
-    }}
-}}
-"""
+Files = dict[Path, bytes]
 _README = """\
 # Deployment
 
-Every party needs the same fedloom, with the extra `flower`. The coordinator also needs nginx.
+Every party needs the same fedloom, with the extra `flower`.
 
 ## The coordinator
 
@@ -89,34 +50,50 @@ On the machine that sites reach as {address}, in this folder:
 
 Once the sites are up, on the same machine and as the same user:
 
+    fedloom status coordinator
     fedloom run {file} --runtime flower --address coordinator --out runs/first
 
 ## The sites
 
-Give each site its own folder under `sites`, by a private channel: it holds the site's key. Then
-delete your copy. With its own data in the place of DATA, each site runs:
+Give each site its own folder under `sites`, by a private channel, and then delete your copy. In it,
+`deployment.json` is the agreement on what may be read, and `policy.toml` has the site's own
+conditions. With its own data in the place of DATA, each site runs:
 
 {sites}
 
-## What these commands start
+With `--check` added, that command first tests the connection and the data. A site whose folder
+came without `node.key` then makes one, and sends `node.key.pub` to the coordinator, who runs:
 
-Each program runs in its party's folder, with these variables:
+    fedloom deploy {file} --out . --add NAME --key node.key.pub
 
-    FLWR_HOME=flower {variables}
+In its folder, a site can see what waits for its approval, and what has left it:
 
-`fedloom serve coordinator` starts:
+    fedloom approve .
+    fedloom log .
 
-{coordinator}
+## Services
 
-`fedloom run` submits the app. A site's `fedloom serve` starts a node. DOOR is a new Unix socket, by
-which the app reaches fedloom, and PORT is a free one:
-
-{apps}
+With `--systemd` added, each `serve` command above prints a unit that keeps it running.
 """
 
 
+class Certificates(NamedTuple):
+    """From an organisation's own authority."""
+
+    authority: Path
+    certificate: Path
+    key: Path
+
+
 def write_deployment(
-    experiment: Experiment, file: str, out: Path, sites: Sequence[str], address: str, control: int
+    experiment: Experiment,
+    file: str,
+    out: Path,
+    sites: Sequence[str],
+    address: str,
+    control: int,
+    own_keys: bool,
+    given: Certificates | None,
 ) -> None:
     require_extra("flwr", "flower")
     host, port = parse_address(address, "the coordinator, as the sites will reach it")
@@ -127,31 +104,105 @@ def write_deployment(
         )
     if not 0 < control < 1 << 16 or control == port:
         raise InputError("--control-port: give a port from 1 to 65535 other than that of --address")
-    folders = _folders([" ".join(name.split()) for name in sites])
-    assembly = at_coordinator(experiment, Given(), list(folders))
-    table, schema = assembly.experiment.table(defaults=True), assembly.world.dataset.schema
-    # This schema says how the task reads labels, so a site checks its data without the task's code.
-    table["data"]["schema"] = schema.model_dump(mode="json", exclude_none=True)
+    folders = _folders(_tidy(sites))
+    agreement = _agreement(experiment, list(folders))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(
-            f"--out: {out} is in use, and its keys would be lost. Choose a new folder."
+            f"--out: {out} is in use, and its keys would be lost. Choose a new folder, or change "
+            "its sites with --add and --remove."
         )
+    if given:
+        check_server_files(host, *given)
+        if b"PRIVATE KEY" in given.authority.read_bytes():
+            raise InputError("--authority: this goes to every site, so it must hold no private key")
+    own = [path.read_bytes() for path in given] if given else server_files(host)
     keys = {name: f"keys/{folder}.pub" for name, folder in folders.items()}
     coordinator = Coordinator(Path("coordinator"), address, control, keys)
-    settings = {"seed": table["seed"], "data": table["data"]}
-    members = [Member(Path("sites", f), address, name, settings) for name, f in folders.items()]
-    files = _files(coordinator, members, host, port)
-    files[Path("README.md")] = _readme(coordinator, members, file).encode()
+    names = "ca.crt", "server.crt", "server.key"
+    files = {coordinator.folder / name: content for name, content in zip(names, own, strict=True)}
+    public: dict[str, bytes] = {}
+    for name in folders:
+        site, key = _site_files(coordinator, name, agreement, own[0], own_keys)
+        files |= site
+        public |= {name: key} if key else {}
+    files |= _shared_files(coordinator, public, list(folders), file)
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
-            for name, content in files.items():
-                (path := Path(scratch, "new", name)).parent.mkdir(parents=True, exist_ok=True)
-                path.touch(0o600 if path.suffix == ".key" else 0o644)
-                path.write_bytes(content)
+            _write(Path(scratch, "new"), files)
             Path(scratch, "new").replace(out)
     except OSError as error:
         raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
+
+
+def change_deployment(
+    experiment: Experiment,
+    file: str,
+    out: Path,
+    add: Sequence[str],
+    remove: Sequence[str],
+    key: Path | None,
+    own_keys: bool,
+) -> None:
+    """The other sites keep their keys, and a running coordinator notices by itself."""
+    old = read_coordinator(out)
+    known, add = {fold(name): name for name in old.sites}, _tidy(add)
+    for name in (name for name in _tidy(remove) if fold(name) not in known):
+        raise InputError(f"--remove: there is no site '{name}'. {suggest(name, old.sites)}")
+    gone = {known[fold(name)] for name in _tidy(remove)}
+    if key and len(add) != 1:
+        raise InputError("--key: this is one site's public key, so give it with one --add NAME")
+    for name in (name for name in add if known.get(fold(name)) in gone):
+        raise InputError(f"--add: {name} is also to be removed. To replace its key, give --key.")
+    for name in (name for name in add if fold(name) in known and not key):
+        raise InputError(f"--add: {name} is a site already. To replace its key, give --key.")
+    new = [name for name in add if fold(name) not in known]
+    kept = {name: path for name, path in old.sites.items() if name not in gone}
+    taken = {Path(path).stem for path in old.sites.values()} | {p.name for p in out.glob("sites/*")}
+    folders = _folders([*kept, *new])
+    for name in new:
+        spare = (f"{folders[name]}.{number}" for number in range(len(taken) + 1))
+        taken.add(folder := next(each for each in (folders[name], *spare) if each not in taken))
+        kept[name] = f"keys/{folder}.pub"
+    coordinator, files = replace(old, folder=Path("coordinator"), sites=kept), Files()
+    public = {name: own for name, own in old.keys().items() if name not in gone}
+    agreement = _agreement(experiment, [*old.sites, *new]) if new else {}
+    for name in new:
+        authority, makes = (old.folder / "ca.crt").read_bytes(), own_keys or bool(key)
+        site, made = _site_files(coordinator, name, agreement, authority, makes)
+        files |= {path: own for path, own in site.items() if not (key and path.name == MAKES_KEY)}
+        public |= {name: made} if made else {}
+    if key:
+        public[name := known.get(fold(add[0]), add[0])] = read_public_key(key)
+        if len(set(map(as_flower_lists_it, public.values()))) < len(public):
+            raise InputError(f"--key: {key} is the key of another site than {name}")
+    here = [name for name in kept if name in new or (out / _folder_of(coordinator, name)).is_dir()]
+    try:
+        _write(out, files | _shared_files(coordinator, public, here, file))
+        for name in gone:
+            (old.folder / old.sites[name]).unlink(missing_ok=True)
+        Logbook(old.folder).add("sites", added=add, removed=sorted(gone))
+    except OSError as error:
+        raise InputError(f"--out: {out} cannot be written: {error.strerror}") from None
+
+
+def read_coordinator(out: Path) -> Coordinator:
+    found = (out / "coordinator").is_dir() and read_deployment(out / "coordinator")
+    if not isinstance(found, Coordinator):
+        raise InputError(f"--out: give the folder that `fedloom deploy` wrote. {out} is none.")
+    return found
+
+
+def _agreement(experiment: Experiment, sites: list[str]) -> dict[str, Any]:
+    assembly = at_coordinator(experiment, Given(), sites)
+    table, schema = assembly.experiment.table(defaults=True), assembly.world.dataset.schema
+    # This schema says how the task reads labels, so a site checks its data without the task's code.
+    table["data"]["schema"] = schema.model_dump(mode="json", exclude_none=True)
+    return {"seed": table["seed"], "data": table["data"]}
+
+
+def _tidy(names: Sequence[str]) -> list[str]:
+    return [" ".join(name.split()) for name in names]
 
 
 def _folders(names: list[str]) -> dict[str, str]:
@@ -170,42 +221,43 @@ def _folders(names: list[str]) -> dict[str, str]:
     return folders
 
 
-def _files(
-    coordinator: Coordinator, members: list[Member], host: str, port: int
-) -> dict[Path, bytes]:
-    from fedloom.sites.certificates import node_keys, server_files
+def _folder_of(coordinator: Coordinator, name: str) -> Path:
+    return Path("sites", Path(coordinator.sites[name]).stem)
 
-    authority, certificate, key = server_files(host)
-    upstream = f"https://127.0.0.1:{coordinator.control_port}"
-    paths = (f"/v1/fleet/{call}" for call in _NODE_CALLS)
-    nginx = _NGINX.format(
-        listen=f"{host.lower().replace('localhost', '127.0.0.1')}:{port}"
-        if is_loopback(host)
-        else port,
-        locations="\n".join(
-            f"        location = {p} {{ proxy_pass {upstream}{p}; }}" for p in paths
-        ),
-    )
-    own = {
-        "server.crt": certificate,
-        "server.key": key,
-        "nginx.conf": nginx.encode(),
-        "app/pyproject.toml": _APP.encode(),
-        "app/relay.py": _RELAY.encode(),
-    }
-    files = {coordinator.folder / name: content for name, content in own.items()}
-    for member in members:
-        private, public = node_keys()
-        files[member.folder / "node.key"] = private
-        files[coordinator.folder / coordinator.sites[member.name]] = public
-    parties: list[Party] = [coordinator, *members]
-    keys = {name: files[coordinator.folder / file] for name, file in coordinator.sites.items()}
-    for party in parties:
-        files[party.folder / PEERS] = peers_file(keys)
-        fields = {name: value for name, value in asdict(party).items() if name != "folder"}
-        files[party.folder / MANIFEST] = json.dumps({MARK: FORMAT} | fields, indent=2).encode()
-        files[party.folder / "ca.crt"] = authority
-    return files
+
+def _site_files(
+    coordinator: Coordinator, name: str, agreement: dict[str, Any], authority: bytes, own_key: bool
+) -> tuple[Files, bytes | None]:
+    """With the site's public key, unless it makes its own."""
+    member = Member(_folder_of(coordinator, name), coordinator.address, name, agreement)
+    private, public = (b"", None) if own_key else node_keys()
+    files = {MANIFEST: member.manifest(), "ca.crt": authority, POLICY: TEMPLATE.encode()}
+    files[MAKES_KEY if own_key else "node.key"] = private
+    return {member.folder / name: content for name, content in files.items()}, public
+
+
+def _shared_files(
+    coordinator: Coordinator, public: Mapping[str, bytes], here: list[str], file: str
+) -> Files:
+    """What changes with the list of sites. ``here`` are those whose folders are at hand."""
+    files = {coordinator.folder / coordinator.sites[name]: key for name, key in public.items()}
+    for folder in coordinator.folder, *(_folder_of(coordinator, name) for name in here):
+        files[folder / PEERS] = peers_file(public)
+    files[Path("README.md")] = _readme(coordinator, file).encode()
+    # This comes last, because a running coordinator reads the keys when it changes.
+    return files | {coordinator.folder / MANIFEST: coordinator.manifest()}
+
+
+def _write(root: Path, files: Files) -> None:
+    for name, content in files.items():
+        # A party's folder is for its owner alone.
+        (root / name.parent.parent).mkdir(parents=True, exist_ok=True)
+        (root / name.parent).mkdir(0o700 if name.parent.parts else 0o777, exist_ok=True)
+        if name.suffix == ".key":
+            (root / name).touch(0o600)
+            (root / name).write_bytes(content)
+        else:
+            write_atomically(root / name, content)
 
 
 def _shell_word(text: str) -> str:
@@ -219,19 +271,11 @@ def _shell_word(text: str) -> str:
     return f"$'{''.join(spelt)}'"
 
 
-def _readme(coordinator: Coordinator, members: list[Member], file: str) -> str:
-    def block(*commands: list[str]) -> str:
-        return "\n".join(f"    {shlex.join(command)}" for command in commands)
-
+def _readme(coordinator: Coordinator, file: str) -> str:
+    folders = (str(_folder_of(coordinator, name)) for name in coordinator.sites)
+    commands = (["fedloom", "serve", f, "--data", "DATA", "--approval", "code"] for f in folders)
     return _README.format(
         address=coordinator.address,
         file=_shell_word("./" * file.startswith("-") + file),
-        sites=block(
-            *(["fedloom", "serve", str(each.folder), "--data", "DATA"] for each in members)
-        ),
-        variables=" ".join(f"{name}={value}" for name, value in OFFLINE.items()),
-        coordinator=block(
-            coordinator.superlink(), *coordinator.registrations(), coordinator.nginx()
-        ),
-        apps=block(coordinator.submission("DOOR"), members[0].supernode("DOOR", "PORT")),
+        sites="\n".join(f"    {shlex.join(command)}" for command in commands),
     )

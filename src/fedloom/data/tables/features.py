@@ -1,5 +1,6 @@
 """From a table's input columns to rows of features."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -85,6 +86,12 @@ class Features:
                     features[:, start + 1] = np.isnan(features[:, start])
             start += width
         return features, notes
+
+
+def unknown_counts(note: str) -> tuple[int, int]:
+    """Of a note from `Features.encode`, the rows with an unknown category, and all the rows."""
+    found = re.search(r"does not know in ([\d,]+) of ([\d,]+) rows", note)
+    return (int(found[1].replace(",", "")), int(found[2].replace(",", ""))) if found else (0, 0)
 
 
 def declared_features(

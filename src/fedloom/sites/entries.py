@@ -1,0 +1,60 @@
+"""Requests and replies as a site's log records them, and any party's log in words."""
+
+from typing import Any
+
+from fedloom.engine.world import World
+from fedloom.sites.logbook import Entry
+from fedloom.sites.protocol import Reply, Request
+
+_MOST_LISTED = 100
+
+
+def asked_in(request: Request) -> str:
+    if step := request.step:
+        return f"the step {step.step:.80} of round {step.clock[2]}"
+    if request.score:
+        return f"scores after round {request.score.rounds}"
+    if request.describe:
+        return f"a description of the columns, with counts under {request.describe} hidden"
+    return "a check of the data"
+
+
+def left_in(reply: Reply, world: World) -> list[str]:
+    """All that a reply tells of the site's data."""
+    left = []
+    if step := reply.step:
+        for letter in step.letters[:_MOST_LISTED]:
+            name, to = world.channels[letter.channel].name, letter.receivers
+            whom = ", ".join(to) if len(to) < 4 else f"{len(to)} peers"
+            left.append(f"{name} for {whom} ({len(letter.content):,} bytes)")
+        left += ["further messages"] * (len(step.letters) > _MOST_LISTED)
+        left += ["training losses"] * bool(step.losses)
+        left += [f"the logged value {name:.80}" for name in step.logged]
+        left += ["its privacy account"] * bool(step.spent)
+    if score := reply.score:
+        left += [f"statistics of scores on its {held} samples" for held in score.stats]
+        left += ["its own model's hash"] * bool(score.hash)
+    left += ["its number of training samples"] * (reply.samples is not None)
+    return left + ["statistics of each column"] * bool(reply.profile)
+
+
+def in_words(entry: Entry) -> str:
+    """One line, whose texts may have come from another party."""
+    rest: dict[str, Any] = {
+        key: value
+        for key, value in entry.items()
+        if key not in ("time", "event", "hash", "sha256", "fedloom_log_format") and value != []
+    }
+    parts = [str(rest.pop(key)) for key in ("site", "run") if key in rest]
+    sizes = [f"{rest.pop(key):,} bytes" for key in ("down", "up") if type(rest.get(key)) is int]
+    parts += [f"{key}: {_listed(value)}" for key, value in rest.items()]
+    time = str(entry["time"])[:19].replace("T", " ")
+    return f"{time} UTC  {entry['event']!s:12}  {'; '.join(parts + sizes)}".rstrip()
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_listed(each)}" for key, each in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value[:12])) + f" and {len(value) - 12} more" * (len(value) > 12)
+    return str(value)
