@@ -193,6 +193,7 @@ clientapp = "foreign:client"
 
 def test_a_foreign_flower_app_is_refused_and_logged(deployment, tmp_path):
     """A coordinator runs Flower's own SuperLink under the deployment's certificate."""
+    deployment.sites["Lyon"].says("Connected")
     port, site, home = free_port(), tmp_path / "site", deployment.home
     shutil.copytree(
         deployment.folders["Lyon"], site, ignore=shutil.ignore_patterns("runs", "log.*")
@@ -207,7 +208,8 @@ def test_a_foreign_flower_app_is_refused_and_logged(deployment, tmp_path):
     (deployment.folder / ".flwr/config.toml").write_text(
         f'[superlink.own]\naddress = "127.0.0.1:{port}"\nroot-certificates = "{home}/ca.crt"\n'
     )
-    node = deployment.processes.fedloom("serve", site, "--data", deployment.folder / "Lyon.csv")
+    flags = "--data", deployment.folder / "Lyon.csv", "--approval", "code"
+    node = deployment.processes.fedloom("serve", site, *flags)
     link = deployment.processes.script(
         *f"flower-superlink --host 127.0.0.1 --port {port} --enable-supernode-auth".split(),
         *("--disable-runtime-dependency-installation", "--ssl-ca-certfile", home / "ca.crt"),
