@@ -112,7 +112,7 @@ def test_a_unit_repeats_the_command(deploy, cli, tmp_path):
     words = shlex.split(line.partition("=")[2].replace("%%", "%").replace("$$", "$"))
     assert status == 0 and words[3:7] == ["serve", str(folder), "--data", str(file)]
     assert parse_assignment(words[-1]) == ("data.recode.sex", {"a b": "F"})
-    assert "50%% of $$HOME" in line and fedloom.status(folder)["approval"] == "every-run"
+    assert "50%% of $$HOME" in line and "every-run" in words
 
 
 def test_sites_come_and_go_and_the_others_keep_their_keys(cli, tmp_path):
@@ -129,7 +129,7 @@ def test_sites_come_and_go_and_the_others_keep_their_keys(cli, tmp_path):
     for flags, cause in {
         ("--add", "LYON"): "a site already",
         ("--remove", "Oslo"): "no site 'Oslo'",
-        ("--remove", "Lyon,Porto"): "from 1 to",
+        ("--remove", "Lyon,Porto"): "at least one site",
         ("--add", "Pune", "--key", lyon): "key of another site",
         ("--add", "Pune", "--key", out / "sites/lyon/node.key"): "no OpenSSH public key",
         ("--add", "Pune", "--address", "other.test:1"): "change nothing else",

@@ -113,6 +113,8 @@ def test_a_site_reads_only_the_agreed_columns(relay):
         {"data.sites.Lyon.rename": {"digit": "was", "hiv": "digit"}},
         {"data.sites.Lyon.sheet": "Private"},
         {"data.recode": {"site": {"Oslo": "Lyon"}}},
+        {"data.scale": {"site": 0.5}},
+        {"data.schema.columns": [{"name": "p_3"}], "data.schema.shape": [1]},
         {"data.header_line": 2},
         {"data.window": {"length": 1, "order": "hiv"}},
         {"data.train_limit": 1},
@@ -184,6 +186,8 @@ def test_every_run_needs_an_approval_which_can_be_withdrawn(tmp_path):
     assert relay.ask(last).score
     fedloom.approve(relay.lyon, proposal.id, refuse=True)
     assert "refused" in relay.ask(last).problem
+    fedloom.approve(relay.lyon, proposal.id)
+    assert relay.ask(last.model_copy(update={"score": None, "describe": 5})).waiting
     assert relay.forged().waiting and relay.forged({"method.name": "scaffold"}).waiting
 
 
@@ -218,6 +222,30 @@ def test_the_policy_can_demand_samples_and_masks(relay):
     assert "Did you mean 'secure_aggregation'" in str(relay.said)
 
 
+def test_a_stricter_policy_applies_to_the_open_run(relay):
+    relay.run({"rounds": 1})
+    last = next(Request.unpack(data) for name, data, _ in relay.seen[::-1] if name == "Lyon")
+    for line, cause in ("min_samples = 99", "min_samples"), ("min_scored = 99", "99 held-out"):
+        (relay.lyon / "policy.toml").write_text(line)
+        assert cause in relay.ask(last).problem
+    (relay.lyon / "policy.toml").unlink()
+    four, five = (last.model_copy(update={"score": None, "describe": n}) for n in (4, 5))
+    assert "at least 5" in relay.ask(four).problem and relay.ask(five).profile
+
+
+def test_a_step_under_other_settings_has_other_noise_and_is_counted(relay):
+    relay.run(RECORDS | {"rounds": 1, "privacy.noise": 50})
+    step = next(r.step for n, d, _ in relay.seen if n == "Lyon" and (r := Request.unpack(d)).step)
+    spent = fedloom.status(relay.lyon)["epsilon"]
+    relay.forged({"attack": {"kind": "label-flip", "clients": ["Lyon"]}}, run=None)
+    job = relay.sites["Lyon"]._open
+    order = step.model_copy(update={"recipe": job.recipe})
+    assert relay.ask(
+        Request(ticket="0" * 32, run=job.folder.name, recipe_digest=job.recipe, step=order)
+    ).step
+    assert fedloom.status(relay.lyon)["epsilon"] > 1.2 * spent
+
+
 @pytest.mark.slow
 def test_a_site_accounts_its_epsilon_across_runs(relay):
     settings = RECORDS | {"privacy.epsilon": 2, "rounds": 1}
@@ -232,6 +260,7 @@ def test_a_site_accounts_its_epsilon_across_runs(relay):
     assert fedloom.status(relay.lyon)["epsilon"] == spent
     for changes, cause in (
         ({"privacy": None}, "demands \\[privacy"),
+        ({"method.name": "fedavg-finetune"}, "accept the run.*after the last round"),
         ({"seed": 1}, "partition.seed must be 0"),
         ({"data.test_share": 0.5}, "data.test_share must be"),
     ):
@@ -290,6 +319,7 @@ def test_a_run_takes_in_a_site_and_goes_on_without_one(relay):
     relay.change(remove=["Oslo"])
     relay.run({"rounds": 1})
     relay.change(add=["Oslo"])
+    relay.file.write_text(relay.file.read_text() + '[data.sites.Oslo]\nmissing = ["?"]\n')
     assert relay.run({"rounds": 1}).details["clients"] == ["Lyon", "São Paulo"]
     relay.run({"rounds": 2})
     relay.change(remove=["Lyon"])
@@ -307,8 +337,8 @@ def test_a_run_that_was_laid_out_for_its_sites_takes_no_other(relay, method):
     relay.change(remove=["Oslo"])
     relay.run({"method.name": method, "rounds": 1})
     relay.change(add=["Oslo"])
-    with pytest.raises(InputError, match="cannot change its list of sites for Oslo"):
-        relay.run({"method.name": method})
+    assert relay.run({"method.name": method}).details["clients"] == ["Lyon", "São Paulo"]
+    assert "Oslo cannot join this run" in relay.notes.text
 
 
 @pytest.mark.parametrize(("method", "mode"), [("fedavg", "retrain"), ("fedfbd-sealed", "exact")])

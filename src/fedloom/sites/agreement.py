@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fedloom.data.labels import bare
+from fedloom.data.labels import bare, fold
 from fedloom.data.mapping import EVERY_ROW
 from fedloom.data.schema import SCALING
 from fedloom.data.settings import DataSettings
@@ -49,8 +49,11 @@ def check_self_contained(asked: Experiment) -> None:
 
 def check_same_split(agreed: Experiment, asked: Experiment) -> None:
     """Scores have no noise, so under a lifetime epsilon the held-out rows must never change."""
-    free: Any = {"augment": True, "source": True, "declared": {*SCALING, "task"}}
-    ours, theirs = (each.data.model_dump(exclude=free) for each in (agreed, asked))
+    free: Any = {"augment": True, "source": True, "sites": True, "declared": {*SCALING, "task"}}
+    ours, theirs = (
+        each.data.model_dump(exclude=free) | {"sites": each.data.mapping_of(EVERY_ROW)}
+        for each in (agreed, asked)
+    )
     changes = [
         f"data.{key} must be as in its agreement" for key in ours if ours[key] != theirs[key]
     ]
@@ -91,14 +94,15 @@ def _columns(data: DataSettings) -> dict[str, set[str]]:
 
 
 def _fixed(data: DataSettings) -> dict[str, Any]:
-    own, owners = data.mapping_of(EVERY_ROW), _names([data.group])
-    recoded = [
-        {name: codes for name, codes in (each.recode or {}).items() if bare(name) in owners}
-        for each in (data, own)
-    ]
+    own, group = data.mapping_of(EVERY_ROW), bare(data.group or "")
+    tables: list[Any] = [data.recode, data.scale, own.recode, own.scale]
+    recoded = [[v for name, v in (each or {}).items() if bare(name) == group] for each in tables]
     fixed = {key: getattr(data, key) for key in _FIXED}
-    return fixed | {"rename": (data.rename or {}, own.rename or {}), "recode of the group": recoded}
+    return fixed | {
+        "rename": (data.rename or {}, own.rename or {}),
+        "recode or scale of the group": recoded,
+    }
 
 
 def _names(names: Iterable[str | None]) -> set[str]:
-    return {bare(name) for name in names if name}
+    return {fold(name) for name in names if name}

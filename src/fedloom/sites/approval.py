@@ -12,7 +12,7 @@ from fedloom.experiment.code import named_files
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_json
 from fedloom.sites.logbook import Logbook
-from fedloom.sites.protocol import Recipe, Refused, Waiting
+from fedloom.sites.protocol import Recipe, Refused, Request, Waiting
 
 MODES = "none", "code", "every-run"
 FORMAT, MARK = 1, "fedloom_approval_format"
@@ -38,7 +38,7 @@ class Proposal:
         return self.sha256[:_SHORT_ID]
 
 
-def proposal_of(mode: str, run: str, recipe: Recipe, asked: Experiment) -> Proposal | None:
+def proposal_of(mode: str, request: Request, recipe: Recipe, asked: Experiment) -> Proposal | None:
     """``None`` if there is nothing to approve."""
     settings = asked.table(defaults=True)
     names = named_files(settings)
@@ -54,9 +54,12 @@ def proposal_of(mode: str, run: str, recipe: Recipe, asked: Experiment) -> Propo
     if code.keys() != files.keys():
         raise Refused("it can approve only Python source, and was sent another file")
     hashes = {name: hashlib.sha256(text).hexdigest() for name, text in files.items()}
-    whole = [run, hashlib.sha256(recipe.pack()).hexdigest()] if mode == "every-run" else []
+    # Each description has a new name, and is approved by what it hides.
+    purpose = request.describe or request.run
+    settings |= {"describe": {"minimum": request.describe}} if request.describe else {}
+    whole = [purpose, hashlib.sha256(recipe.pack()).hexdigest()] if mode == "every-run" else []
     digest = hashlib.sha256(json.dumps([names, hashes, *whole], sort_keys=True).encode())
-    return Proposal(digest.hexdigest(), mode, run, recipe.names, settings, code)
+    return Proposal(digest.hexdigest(), mode, request.run, recipe.names, settings, code)
 
 
 class Approvals:

@@ -44,6 +44,11 @@ def is_client_step(world: World, actor: int, name: str, clock: Clock) -> bool:
     )
 
 
+def finishes_at_clients(world: World) -> bool:
+    phases = _plan(world, Clock("finish", 1, sum(stage.rounds for stage in world.stages)))
+    return any(name in world.clients.train for phase in phases for name in phase.nodes)
+
+
 def _is_steps_result(annotation: str) -> bool:
     return annotation == "None" or "Step" in annotation or "Generator[" in annotation
 

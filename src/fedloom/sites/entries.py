@@ -1,10 +1,12 @@
 """Requests and replies as a site's log records them, and any party's log in words."""
 
+from pathlib import Path
 from typing import Any
 
 from fedloom.engine.world import World
+from fedloom.sites.gate import Terms
 from fedloom.sites.logbook import Entry
-from fedloom.sites.protocol import Reply, Request
+from fedloom.sites.protocol import Recipe, Reply, Request
 
 _MOST_LISTED = 100
 
@@ -17,6 +19,17 @@ def asked_in(request: Request) -> str:
     if request.describe:
         return f"a description of the columns, with counts under {request.describe} hidden"
     return "a check of the data"
+
+
+def opening(recipe: Recipe, terms: Terms, data: Path) -> dict[str, Any]:
+    """What is about to be loaded and read, also if the site then refuses the run."""
+    asked = terms.experiment
+    return {
+        "job": recipe.digest(),
+        **{key: Path(getattr(asked, key).name).name[:200] for key in ("method", "model")},
+        **({"approved": terms.proposal.id} if terms.proposal else {}),
+        "file": data.name,
+    }
 
 
 def left_in(reply: Reply, world: World) -> list[str]:
@@ -33,7 +46,14 @@ def left_in(reply: Reply, world: World) -> list[str]:
         left += ["its privacy account"] * bool(step.spent)
     if score := reply.score:
         left += [f"statistics of scores on its {held} samples" for held in score.stats]
-        left += ["its own model's hash"] * bool(score.hash)
+        further = {
+            "metrics with intervals": score.own,
+            "local metrics": score.local,
+            "scores of further models": score.further,
+            "scores of persistence": score.persistence,
+            "its own model's hash": score.hash,
+        }
+        left += [words for words, sent in further.items() if sent]
     left += ["its number of training samples"] * (reply.samples is not None)
     return left + ["statistics of each column"] * bool(reply.profile)
 

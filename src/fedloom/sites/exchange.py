@@ -148,7 +148,7 @@ class Exchange:
             asked.approval = ""
             return reply
         if not asked.approval:
-            self._note(f"Site {name} must approve this first: fedloom approve DIR {reply.waiting}")
+            self._note(f"Site {name} must approve {reply.waiting} first, with `fedloom approve`.")
         now, asked.approval = time.monotonic(), reply.waiting
         asked.not_before = now + min(_APPROVAL_SECONDS, 0.1 + (now - start) / 2)
         return None
@@ -160,7 +160,7 @@ class Exchange:
             if own.approval:
                 reasons[name] = f"It has not yet approved {own.approval}"
             elif name in online:
-                reasons[name] = f"It gave no answer in {deadline:g} s"
+                self._gone[name], reasons[name] = 0, f"It gave no answer in {deadline:g} s"
             elif name in self._gone and not own.id:
                 reasons[name] = "It is offline, or still at work on an earlier request"
             else:
@@ -179,7 +179,6 @@ class Exchange:
             if self._gone.pop(name, 0):
                 self._note(f"Site {name} is back.")
         for name in missed:
-            self._gone.setdefault(name, 0)
             if round is not None and round not in self._missed.setdefault(name, []):
                 self._missed[name].append(round)
 

@@ -10,7 +10,6 @@ from fedloom.engine.codec import digest
 from fedloom.engine.net import Net
 from fedloom.engine.store import manifests, read_manifest
 from fedloom.engine.world import START, World
-from fedloom.errors import InputError
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import RunFolder
@@ -36,8 +35,13 @@ def followed(
     apart = {fold(str(name)) for name in (*partition.exclude, *partition.withdrawn, *leaves)}
     new = [name for name in sites if name not in roster]
     gone = [name for name in roster if name not in sites and fold(name) not in apart]
+    for name in (name for name in sites if name in changes.get("leaves", ())):
+        note(f"{name} has left this run, and cannot return to it. It takes part in new runs.")
     if not (new or gone) or experiment.rounds <= done:
-        return before, roster
+        return _mapping_only(before, roster), roster
+    if done and new and (cause := _closed(before, roster, new)):
+        note(f"{', '.join(new)} cannot join this run, because {cause}.")
+        new = []
     never = [name for name in gone if joins.get(name, 1) > done]
     added = {"joins": new * bool(done), "leaves": [name for name in gone if name not in never]}
     changes = {
@@ -45,15 +49,17 @@ def followed(
         | dict.fromkeys(names, done + 1)
         for key, names in added.items()
     }
-    after = _with(experiment, changes)
     now = natural_order([name for name in (*roster, *new) if name not in never])
-    old, amended = at_coordinator(before, Given(), roster), at_coordinator(after, Given(), now)
-    if done and now != roster:
-        _check_open(after, old.world, amended.world, ", ".join(new or never))
+    after = _mapping_only(_with(experiment, changes), now)
+    amended = at_coordinator(after, Given(), now)
     table, settings = amended.experiment.table(defaults=True), record["settings"]
     settings["partition"]["clients"] = table["partition"]["clients"]
     kept = {k: v for k, v in settings["topology"].items() if k not in added}
     settings["topology"] = kept | {k: v for k, v in table["topology"].items() if k in added}
+    changed, mappings = set(map(fold, (*new, *gone))), table["data"].get("sites", {})
+    staying = {n: m for n, m in settings["data"].pop("sites", {}).items() if fold(n) not in changed}
+    if mappings := staying | {n: m for n, m in mappings.items() if fold(n) in changed}:
+        settings["data"]["sites"] = mappings
     record["digests"]["sites"] = amended.digests["sites"]
     with folder.locked():
         folder.list_again(record | {"membership": changes})
@@ -83,19 +89,26 @@ def _rounds_done(out: Path) -> int:
     return 0
 
 
-def _check_open(experiment: Experiment, old: World, new: World, names: str) -> None:
+def _mapping_only(experiment: Experiment, roster: Collection[str]) -> Experiment:
+    """Without the ``[data.sites]`` of those that take no part in this run."""
+    names, mappings = set(map(fold, roster)), experiment.table(defaults=False)["data"].get("sites")
+    kept = {name: own for name, own in (mappings or {}).items() if fold(name) in names}
+    return read_experiment(experiment, {"data.sites": kept or None}) if mappings else experiment
+
+
+def _closed(experiment: Experiment, roster: list[str], new: list[str]) -> str | None:
+    """Why no site can join."""
+
+    def world_of(names: list[str]) -> World:
+        return at_coordinator(_mapping_only(experiment, names), Given(), names).world
+
     def first_state(world: World) -> str:
         return digest(Net(world, START, None).state) if world.topology.server else ""
 
-    if old.topology.edges:
-        cause = "its sites have been dealt to edges"
-    elif experiment.privacy and experiment.privacy.level == "client":
-        cause = "its client-level noise was set for a fixed number of sites"
-    elif not old.method.needs_network or first_state(old) != first_state(new):
-        cause = "its method has laid out its state for the sites that it began with"
-    else:
-        return
-    raise InputError(
-        f"This run cannot change its list of sites for {names}, because {cause}. Start a new run, "
-        "or undo the change with `fedloom deploy`."
-    )
+    if (old := world_of(roster)).topology.edges:
+        return "its sites have been assigned to edges"
+    if experiment.privacy and experiment.privacy.level == "client":
+        return "its client-level noise was set for a fixed number of sites"
+    if not old.method.needs_network or first_state(old) != first_state(world_of(roster + new)):
+        return "its method has laid out its state for the sites that it began with"
+    return None

@@ -25,6 +25,12 @@ fedloom_policy_format = 1
 # The fewest samples that the site trains on.
 min_samples = 10
 
+# The fewest held-out samples that it sends scores of.
+min_scored = 1
+
+# A description of its columns hides smaller counts than this.
+min_count = 5
+
 # The largest share of a column's rows whose category may be one that the agreement lacks.
 max_unknown = 0.2
 
@@ -40,6 +46,8 @@ max_unknown = 0.2
 class Policy(Settings):
     fedloom_policy_format: Literal[1] = 1
     min_samples: PositiveInt = 10
+    min_scored: PositiveInt = 1
+    min_count: PositiveInt = 5
     max_unknown: Annotated[float, Field(ge=0, le=1)] = 0.2
     secure_aggregation: bool = False
     epsilon: PositiveFloat | None = None

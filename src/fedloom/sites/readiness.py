@@ -12,8 +12,8 @@ from fedloom.errors import InputError
 from fedloom.sites import fleet
 from fedloom.sites.assembly import own_data
 from fedloom.sites.deployment import Member
-from fedloom.sites.gate import Gate
 from fedloom.sites.link import Broken, Link, clock_problem
+from fedloom.sites.policy import Policy
 from fedloom.sites.reading import SiteData, doubts
 
 _CLOSE_SECONDS, _EXPIRY_DAYS = 5, 30
@@ -29,9 +29,8 @@ class Finding(NamedTuple):
 
 def data_notes(member: Member, data: SiteData) -> list[str]:
     """Raises `InputError` for data that does not fit the agreement or the policy."""
-    gate = Gate(member, data)
-    dataset, _ = own_data(gate.agreed, member.name)
-    gate.check_data(dataset, samples := len(dataset.train))
+    dataset, _ = own_data(data.experiment(member.settings, member.name), member.name)
+    Policy.read(member.folder).check_data(dataset, samples := len(dataset.train))
     fits = f"{data.path.name} fits the schema, and has {samples:,} samples to train on."
     return [f"{member.name}: {fits}", *dataset.notes, *doubts(dataset)]
 

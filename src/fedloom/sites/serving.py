@@ -51,11 +51,11 @@ def serve(
     if approval is not None and (approval := approval.strip().lower()) not in MODES:
         raise InputError(f"--approval: choose none, code or every-run, not '{approval}'")
     own = SiteData(data.absolute(), overrides) if data else None
-    if approval:
+    if approval and action == "serve":
         with _serving(party.folder):
             Approvals(party.folder).choose(approval)
     if action == "systemd":
-        note(unit(party, own.path if own else None, overrides, device))
+        note(unit(party, own.path if own else None, overrides, device, approval))
     elif isinstance(party, Coordinator):
         from fedloom.sites.coordinating import coordinate
 

@@ -44,7 +44,7 @@ from fedloom.sites.agreement import columns_read
 from fedloom.sites.assembly import at_site
 from fedloom.sites.client_steps import is_client_step
 from fedloom.sites.custody import SiteCustody
-from fedloom.sites.entries import asked_in, left_in
+from fedloom.sites.entries import asked_in, left_in, opening
 from fedloom.sites.gate import Gate, Terms
 from fedloom.sites.identity import Identity
 from fedloom.sites.protocol import (
@@ -85,6 +85,7 @@ class _Open:
     experiment: Experiment
     world: World
     terms: Terms | None
+    describes: int | None
     steps: set[tuple[int, str]] = field(default_factory=set)
     """Those that are known to be a client's."""
 
@@ -190,10 +191,12 @@ class Site:
 
     def _opened(self, request: Request) -> _Open:
         path, digest = self._runs / request.run, request.recipe_digest
-        if self._open and (self._open.folder, self._open.recipe) == (path, digest):
-            if self._gate and self._open.terms:
-                self._gate.admit(request, self._open.terms)
-            return self._open
+        key = path, digest, request.describe
+        if (run := self._open) and (run.folder, run.recipe, run.describes) == key:
+            if self._gate and run.terms:
+                self._gate.admit(request, run.terms)
+                self._gate.check_world(run.world)
+            return run
         self._open, folder, saved = None, RunFolder(path), path / "recipes" / digest
         if request.recipe is None and not saved.is_file():
             raise InputError(f"states: {path} has been lost. Restore it.")
@@ -206,14 +209,15 @@ class Site:
             _check_unchanged(record["settings"], recipe.experiment())
         terms = None
         if self._gate:
-            self._gate.admit(request, terms := self._gate.terms(request.run, recipe))
+            self._gate.admit(request, terms := self._gate.terms(request, recipe))
+            self._gate.log.add("opened", run=request.run, **opening(recipe, terms, self._data.path))
         # Only from here on is anything of the run written, or any of its code loaded.
         for each in saved.parent, path / "states":
             each.mkdir(parents=True, exist_ok=True)
         experiment, world = at_site(recipe, path, self._name, self._data)
         samples = len(world.clients.train[self._name])
         if self._gate:
-            self._gate.check_data(world.dataset, samples)
+            self._gate.check_world(world)
         digests = {"data": world.dataset.digest()}
         record = record or folder.start(
             {"settings": experiment.table(defaults=True), "digests": digests}
@@ -221,8 +225,10 @@ class Site:
         if record["digests"] != digests:
             raise InputError(f"data: {self._data.path} has changed since the run in {path} began.")
         write_atomically(saved, recipe.pack())
-        world = replace(world, secret=folder.secret(), device=self._device)
         records = experiment.privacy and experiment.privacy.level == "record"
+        # Under other settings, the same noise could be cancelled by subtracting two replies.
+        secret = folder.secret()("job", digest) if records else folder.secret()
+        world = replace(world, secret=secret, device=self._device)
         if records and NONE_HELD_OUT in world.dataset.notes:
             raise InputError(f"privacy: {SCORED_IN_THE_CLEAR}")
         if records or experiment.secure_aggregation:
@@ -230,7 +236,7 @@ class Site:
             signs = Identity.read(self._identity, self._name) if masks else None
             world = replace(world, custody=SiteCustody(path, signs, self._gate, self._note))
         self._note("\n".join([*world.notes, f"Taking part in {path} with {samples:,} samples."]))
-        self._open = _Open(digest, path, experiment, world, terms)
+        self._open = _Open(digest, path, experiment, world, terms, request.describe)
         return self._open
 
     def _step(self, run: _Open, order: StepOrder) -> StepReply:

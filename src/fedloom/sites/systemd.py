@@ -2,12 +2,12 @@
 
 import getpass
 import json
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedloom.sites.approval import Approvals
 from fedloom.sites.deployment import Member, Party
 
 _UNIT = """\
@@ -20,7 +20,9 @@ After=network-online.target
 [Service]
 User={user}
 ExecStart={command}
-{environment}Restart=on-failure
+{environment}# A site behind a proxy puts HTTPS_PROXY=... into this file.
+EnvironmentFile=-/etc/default/fedloom
+Restart=on-failure
 RestartSec=5
 # Status 2 is a mistake in the input, which a restart does not mend.
 RestartPreventExitStatus=2
@@ -37,16 +39,17 @@ RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
 {capabilities}
 [Install]
 WantedBy=multi-user.target"""
-_PROXY_VARIABLES = "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"
 
 
-def unit(party: Party, data: Path | None, overrides: Mapping[str, Any], device: str) -> str:
+def unit(
+    party: Party, data: Path | None, overrides: Mapping[str, Any], device: str, approval: str | None
+) -> str:
     command = [sys.executable, "-m", "fedloom", "serve", str(party.folder)]
     variables = {}
     if site := isinstance(party, Member):
-        command += ["--data", str(data), "--device", device]
+        approval = (approval or Approvals(party.folder).mode) or "none"
+        command += ["--data", str(data), "--device", device, "--approval", approval]
         command += [w for key, v in overrides.items() for w in ("--set", f"{key}={_toml(v)}")]
-        variables = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
         # The site's folder is the only one that the service can write.
         variables["FEDLOOM_DATA"] = str(party.folder / "cache")
     low_port = not site and int(party.address.rpartition(":")[2]) < 1024

@@ -16,7 +16,7 @@ from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.runtimes.addresses import can_be_reached, parse_address, require_extra
 from fedloom.settings import suggest
-from fedloom.sites.assembly import at_coordinator
+from fedloom.sites.assembly import at_coordinator, declared_schema
 from fedloom.sites.certificates import (
     as_flower_lists_it,
     check_server_files,
@@ -158,6 +158,8 @@ def change_deployment(
         raise InputError(f"--add: {name} is a site already. To replace its key, give --key.")
     new = [name for name in add if fold(name) not in known]
     kept = {name: path for name, path in old.sites.items() if name not in gone}
+    if not (kept or new):
+        raise InputError("--remove: a deployment needs at least one site")
     taken = {Path(path).stem for path in old.sites.values()} | {p.name for p in out.glob("sites/*")}
     folders = _folders([*kept, *new])
     for name in new:
@@ -195,7 +197,7 @@ def read_coordinator(out: Path) -> Coordinator:
 
 def _agreement(experiment: Experiment, sites: list[str]) -> dict[str, Any]:
     assembly = at_coordinator(experiment, Given(), sites)
-    table, schema = assembly.experiment.table(defaults=True), assembly.world.dataset.schema
+    table, schema = assembly.experiment.table(defaults=True), declared_schema(assembly.experiment)
     # This schema says how the task reads labels, so a site checks its data without the task's code.
     table["data"]["schema"] = schema.model_dump(mode="json", exclude_none=True)
     return {"seed": table["seed"], "data": table["data"]}
