@@ -35,6 +35,7 @@ bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/population.py
 	$(BIN)/python benchmarks/million.py
+	$(BIN)/python benchmarks/asynchronous.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/forgetting.py

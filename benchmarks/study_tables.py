@@ -79,7 +79,7 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
     if key == "tuned":
         return ", ".join(f"{k.partition('.')[2]} {value}" for k, value in values.items())
     if not (known := [value for value in values if value is not None]):
-        return ""
+        return "never" * key.endswith("to_target")
     lost = f", {len(known)} of {len(values)} seeds" * (len(known) < len(values))
     if other:
         gap = paired_difference(values, methods[other][key])
@@ -89,9 +89,12 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
         return mean + f" ({' to '.join(ends)})" * bool(ends) + lost
     if key.startswith("bytes"):
         return size(statistics.fmean(known))
+    if key in ("seconds_to_target", "simulated_seconds", "updates_to_target"):
+        mean = statistics.fmean(known)
+        return (f"{mean:,.0f}" if mean >= 100 else f"{mean:.3g}") + lost
     if key == "passes":
         return f"{statistics.fmean(known) / 1e6:.2f} million"
-    if key.endswith(("seconds", "perplexity", "epsilon")):
+    if key.endswith(("seconds", "perplexity", "epsilon", "staleness")):
         return f"{statistics.fmean(known):.3g}"
     spread = f" ± {100 * statistics.stdev(known):.1f}" if known[1:] else ""
     return f"{100 * statistics.fmean(known):.1f}{spread}{lost}"

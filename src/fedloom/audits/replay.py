@@ -137,7 +137,9 @@ def overhear(world: World, progress: Progress, client: str) -> Overheard:
         elif part.overrides("encode"):
             acting.append(part)
     topology = replace(world.topology, joins={}, leaves={})
-    world = replace(world, parts=(*acting, recorder), cohort_size=None, topology=topology)
+    world = replace(
+        world, parts=(*acting, recorder), cohort_size=None, topology=topology, devices=None
+    )
     mail = {
         name: {c: dict(box) for c, box in inbox.items()} for name, inbox in progress.mail.items()
     }

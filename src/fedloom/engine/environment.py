@@ -1,5 +1,6 @@
 """What nodes run in: the model, the data, the links and the keys."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from fedloom.data.dataset import Dataset, Rows
 from fedloom.data.samples import Samples
-from fedloom.engine.channels import Channel
+from fedloom.engine.channels import Channel, Sum
 from fedloom.engine.custody import Custody
+from fedloom.engine.devices import Devices
 from fedloom.engine.predictor import NonModule
 from fedloom.engine.releases import ReleaseLog
 from fedloom.engine.topology import Topology
@@ -78,6 +80,8 @@ class Environment:
     """Where a private run records each noisy release, before any node sees it."""
     custody: Custody | None = None
     """Only at a real site."""
+    devices: Devices | None = None
+    """Only where time is simulated."""
 
     @cached_property
     def guards(self) -> list[Any]:
@@ -96,6 +100,28 @@ class Environment:
         """Whether the inputs' scaling or encoding comes from all the clients' data."""
         pending = bool(self.dataset.schema.unscaled) or "columns" in self.dataset.learnt
         return pending or bool(self.shared_influence)
+
+    @property
+    def drawn(self) -> int | None:
+        """The size of a cohort, with any over-selection."""
+        if self.devices is None or self.cohort_size is None:
+            return self.cohort_size
+        size = math.ceil(self.cohort_size * (1 + self.devices.clock.over_selection) - 1e-9)
+        return min(size, len(self.topology.clients))
+
+    @property
+    def share_needed(self) -> float:
+        """Of the clients that were asked, the share whose answers a server waits for."""
+        if self.cohort_size and self.drawn and self.drawn > self.cohort_size:
+            return self.cohort_size / self.drawn
+        return 1 / (1 + self.devices.clock.over_selection) if self.devices else 1
+
+    def queues(self, sender: str, clock: Clock) -> bool:
+        """Whether its parent may go on without this node's messages, which then wait in a queue."""
+        if self.devices is None or clock.stage == "finish":
+            return False
+        is_client = sender not in self.topology.children
+        return bool(self.method.asynchronous) or (is_client and self.devices.clock.leaves_out)
 
     def rounds_of(self, stage: str) -> int:
         return sum(each.rounds for each in self.stages if each.name == stage) or 1
@@ -119,6 +145,10 @@ class Environment:
     def acting(self, hook: str, channel: Channel) -> list[Any]:
         """The parts that have this hook, and accept the channel."""
         return [part for part in self.parts if part.overrides(hook) and part.accepts(channel)]
+
+    def sums(self, channel: Channel) -> bool:
+        """Whether its messages are added up, and not kept apart."""
+        return isinstance(channel, Sum) and not self.acting("combine", channel)
 
     def holds_data(self, name: str) -> bool:
         return not self.topology.children.get(name)

@@ -1,7 +1,7 @@
 """Every byte that is sent: totals in memory, and a line for each link on disk."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedloom.engine.steps import Sent
@@ -15,16 +15,19 @@ class Ledger:
         self._nodes: dict[str, list[int]] = totals.setdefault("nodes", {})
         self._relayed: dict[str, int] = totals.setdefault("relayed", {})
 
-    def charge(self, round: int, sender: str, sent: Sent) -> None:
-        """A broadcast is charged once for each recipient."""
+    def charge(
+        self, round: int, sender: str, sent: Sent, times: Sequence[tuple[float, float]] = ()
+    ) -> None:
+        """A broadcast is charged once for each recipient. ``times`` are of sending and arrival."""
         role, size = self._topology.role, sent.size
         start = json.dumps({"round": round, "channel": sent.channel, "bytes": size, "from": sender})
-        for receiver in sent.receivers:
+        for place, receiver in enumerate(sent.receivers):
             link = f"{role(sender)} {role(receiver)} {self._topology.direction(sender, receiver)}"
             self._links[link] = self._links.get(link, 0) + size
             self._nodes.setdefault(sender, [0, 0])[0] += size
             self._nodes.setdefault(receiver, [0, 0])[1] += size
-            self._write(f'{start[:-1]}, "to": {json.dumps(receiver)}}}')
+            when = ', "sent": {!r}, "arrived": {!r}'.format(*times[place]) if times else ""
+            self._write(f'{start[:-1]}, "to": {json.dumps(receiver)}{when}}}')
 
     def relay(self, round: int, purpose: str, site: str, direction: Direction, size: int) -> None:
         """What was really carried to or from a site. It is no part of the method's own bytes."""

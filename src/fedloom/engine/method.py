@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from pydantic import ConfigDict, Field, PydanticUserError
 from torch import Tensor, nn
@@ -34,6 +34,13 @@ Uploads = dict[Channel, Tree]
 _UNANNOTATED = "model-field-missing-annotation", "model-field-overridden"
 
 
+class Wait(NamedTuple):
+    channel: Channel
+    count: int  # type: ignore[assignment]
+    timeout: float | None
+    discount: Callable[[int], float] | None
+
+
 class Phase:
     """Each of ``nodes`` runs ``step(node, **arguments)``. Messages arrive when all have ended.
 
@@ -46,6 +53,24 @@ class Phase:
     ) -> None:
         self.step, self.arguments = step, arguments
         self.nodes = (nodes,) if isinstance(nodes, str) else tuple(nodes)
+        self.wait: Wait | None = None
+
+    def after(
+        self,
+        channel: Channel,
+        count: int,
+        timeout: float | None = None,
+        discount: Callable[[int], float] | None = None,
+    ) -> Self:
+        """In an asynchronous method, each node first waits for ``count`` uploads on ``channel``.
+
+        It waits at most ``timeout`` simulated seconds, and only for what is on its way. Each
+        payload on that channel is multiplied by ``discount`` of its staleness in rounds.
+        """
+        if count < 1 or (timeout is not None and not timeout >= 0):
+            raise ValueError("after() needs a count of at least 1, and no negative timeout")
+        self.wait = Wait(channel, count, timeout, discount)
+        return self
 
 
 @dataclass(frozen=True)
@@ -104,6 +129,8 @@ class Method(Actor, ReleasedHooks):
     """Defaults for the experiment's settings, such as those of ``[train]``, by dotted key."""
     needs_network: ClassVar[bool] = True
     """If not, its predictor is its own, and ``[model]`` is not used."""
+    asynchronous: ClassVar[bool] = False
+    """Whether uploads stay on their way, across rounds, until a `Phase.after` waits for them."""
     contains_faults: ClassVar[bool] = False
     """Whether some clients can go on while others give NaN. Then only all failing stops a run."""
     afterwards: ClassVar[tuple[str, ...]] = ()

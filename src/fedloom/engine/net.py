@@ -1,6 +1,7 @@
 """What `Method.round` sees."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,15 @@ class Net:
         """Within the stage, from 1."""
         self.overall_round = clock.overall
         """Over all stages."""
+        self.now = 0.0
+        """With a clock, the simulated seconds at which the round begins."""
+        self._busy: frozenset[str] = frozenset()
         self.context = Context(world)
+
+    @property
+    def idle(self) -> Names:
+        """The clients that are present and available, and have no upload on its way."""
+        return self.sample(None, "")
 
     @property
     def server(self) -> str:
@@ -58,18 +67,32 @@ class Net:
         return self._world.key("round", self.stage, self.round, purpose).numpy()
 
     def cohort(self) -> Names:
-        """This round's clients: ``clients_per_round`` of them, drawn without replacement."""
+        """This round's clients: ``clients_per_round`` of them, drawn without replacement.
+
+        In an asynchronous method, those that are still at work count towards that number.
+        """
         for part in self._world.parts:
             if (cohort := part.cohort(self)) is not None:
                 return tuple(cohort)
-        return self.sample(self._world.cohort_size, "cohort")
+        size = self._world.drawn
+        return self.sample(size and max(0, size - len(self._busy)), "cohort")
 
     def sample(self, size: int | None, purpose: str) -> Names:
-        """At most this many of the clients that are present."""
-        present = self.clients
+        """At most this many of the `idle` clients."""
+        names, devices, busy = self.clients, self._world.devices, self._busy
+        places: Any = range(len(names))
+        if (
+            devices
+            and not devices.always_on
+            and self._world.topology.parents
+            and self.stage != "finish"
+        ):
+            places = np.flatnonzero(devices.available(self.now))
         if absent := self._world.topology.absent(self._clock.overall):
-            present = tuple(name for name in present if name not in absent)
-        if size is None or size >= len(present):
-            return present
-        drawn = self.rng(purpose).choice(len(present), size, replace=False)
-        return tuple(present[i] for i in sorted(drawn))
+            places = [place for place in places if names[place] not in absent]
+        if size is None or size >= len(places):
+            return tuple(names[place] for place in places if names[place] not in busy)
+        # The draw comes in random order, and has enough even if it holds all the busy ones.
+        drawn = self.rng(purpose).choice(len(places), min(len(places), size + len(busy)), False)
+        idle = (places[i] for i in drawn.tolist() if names[places[i]] not in busy)
+        return tuple(names[place] for place in sorted(islice(idle, size)))

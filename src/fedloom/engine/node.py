@@ -18,6 +18,7 @@ from fedloom.engine.sums import plus
 from fedloom.engine.topology import Names
 from fedloom.keys import Key
 from fedloom.tasks.forms import split_form
+from fedloom.training.order import FORWARD_SHARE
 from fedloom.training.requests import TrainSettings
 
 State = dict[str, Any]
@@ -25,7 +26,7 @@ Inbox = dict[str, dict[str, Parcel]]
 """By channel and sender. A running sum has the sender `SUMMED`."""
 SUMMED = ""
 DELIVERED = "delivered totals"
-_RUNS_OWN = {"round", "seconds", "bytes", "stage", "left_out", "missed", "unscored"}
+_RUNS_OWN = {"round", "seconds", "bytes", "stage", "left_out", "missed", "unscored", "stragglers"}
 """The keys of ``metrics.jsonl`` that the run fills itself, beside the task's metrics."""
 
 
@@ -67,6 +68,11 @@ class Node:
         self.roster, self.classes = world.clients.everyone, world.dataset.classes
         self.trained_from: Mapping[str, Any] | None = None
         """The weights of this step's first `Fit`."""
+        self.now = 0.0
+        """With a clock, the simulated seconds at which this step begins."""
+        self.staleness: Mapping[str, int] = {}
+        """By sender of the uploads that this step has waited for, the rounds since it sent them."""
+        self._work = 0.0
 
     @cached_property
     def context(self) -> Context:
@@ -182,6 +188,7 @@ class Node:
 
     def logits(self, module: Predictor, samples: Samples) -> Tensor:
         """Like `Forward`, for a predictor that is more than the network."""
+        self._work += len(samples) * FORWARD_SHARE
         return self._world.logits(as_module(module), samples)
 
     def log(self, name: str, value: float) -> None:

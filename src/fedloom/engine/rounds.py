@@ -14,9 +14,13 @@ from fedloom.engine.node import SUMMED, Inbox, Node
 from fedloom.engine.parcel import Parcel
 from fedloom.engine.runtime import InProcess, Runtime, share_out, waves
 from fedloom.engine.steps import Outcome, Steps, Turn
-from fedloom.engine.sums import FixedSum, plus
+from fedloom.engine.sums import FixedSum, plus, times
+from fedloom.engine.timeline import Taken, Timeline
 from fedloom.engine.world import Clock, World
 from fedloom.errors import Diverged
+
+Letters = list[tuple[str, str, list[str], Parcel]]
+"""Each message's sender, channel, receivers and content."""
 
 
 @dataclass
@@ -27,7 +31,7 @@ class Cursor:
     """As the round began, so that a resumed round is planned as it was at first."""
     phase: int = 0
     position: int = 0
-    letters: list[tuple[str, str, list[str], Parcel]] = field(default_factory=list)
+    letters: Letters = field(default_factory=list)
     sums: list[tuple[tuple[int, int], Parcel]] = field(default_factory=list)
     logged: dict[str, list[float]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
@@ -38,6 +42,8 @@ class Cursor:
     finite: dict[str, bool] = field(default_factory=dict)
     """For each phase in which clients worked without `Fit`, whether any of them stayed finite."""
     fit_failed: bool = False
+    stragglers: list[str] = field(default_factory=list)
+    """The clients that a server has stopped waiting for. They sit out the round's rest."""
 
 
 @dataclass
@@ -53,6 +59,8 @@ class Progress:
     """The clients that have been left out since any client last trained well."""
     cursor: Cursor | None = None
     spent: dict[str, dict[str, float]] = field(default_factory=dict)
+    time: dict[str, Any] = field(default_factory=dict)
+    """The `Timeline`'s."""
 
     def as_data(self) -> dict[str, Any]:
         return vars(self) | {"cursor": self.cursor and vars(self.cursor)}
@@ -74,6 +82,8 @@ class Engine:
         """``record`` takes the ledger's lines. ``hold`` may move a parcel to disk."""
         self.world, self.runtime, self.progress, self._hold = world, runtime, progress, hold
         self.ledger = Ledger(world.topology, progress.ledger, record)
+        self.timeline = world.devices and Timeline(world, progress.time, self.ledger.charge)
+        self._channels = {channel.name: channel for channel in world.channels}
 
     def round(self, pause: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Run or finish the next round. ``pause`` is called wherever a checkpoint can be taken."""
@@ -84,9 +94,12 @@ class Engine:
 
     @property
     def done(self) -> bool:
-        """Whether the method wants no further round."""
-        method = self.world.clock(self.progress.rounds + 1)[1]
-        return not self.progress.cursor and bool(hook(method, "done")(self._next()))
+        """Whether the method wants no further round, or the simulated time is up."""
+        if self.progress.cursor:
+            return False
+        method, devices = self.world.clock(self.progress.rounds + 1)[1], self.world.devices
+        until = (devices and devices.clock.until) or math.inf
+        return (net := self._next()).now >= until or bool(hook(method, "done")(net))
 
     @property
     def exhausted(self) -> bool:
@@ -98,7 +111,7 @@ class Engine:
         world, progress = self.world, self.progress
         clock = world.clock(progress.rounds + 1)[0]
         net = Net(world, clock, progress.states.get(world.topology.server or ""))
-        net.spent = progress.spent
+        net.spent, net.now = progress.spent, self.timeline.elapsed if self.timeline else 0.0
         return net
 
     def finish(self, pause: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -114,8 +127,13 @@ class Engine:
     ) -> dict[str, Any]:
         progress = self.progress
         server_state = progress.states.get(self.world.topology.server or "")
+        if self.timeline and not progress.cursor:
+            self.timeline.begin_round(clock)
         cursor = progress.cursor = progress.cursor or Cursor(server_state)
-        phases = plan(net := Net(self.world, clock, cursor.server_state))
+        net = Net(self.world, clock, cursor.server_state)
+        if self.timeline:
+            net.now, net._busy = self.timeline.at_start()
+        phases = plan(net)
         for part in self.world.parts:
             phases = [each for phase in phases for each in part.around(phase, net)]
         while cursor.phase < len(phases):
@@ -124,7 +142,11 @@ class Engine:
         self._stop_if_diverged(clock, cursor)
         progress.cursor = None
         line: dict[str, Any] = {k: math.fsum(v) / len(v) for k, v in cursor.logged.items()}
-        absences = {"left_out": cursor.left_out, "missed": cursor.missed}
+        absences = {
+            "left_out": cursor.left_out,
+            "missed": cursor.missed,
+            "stragglers": cursor.stragglers,
+        }
         return line | {key: names for key, names in absences.items() if names}
 
     def _phase(self, clock: Clock, phases: list[Phase], cursor: Cursor) -> Iterator[None]:
@@ -137,7 +159,7 @@ class Engine:
         sums.pieces = {(span[0], span[1]): parcel.open() for span, parcel in cursor.sums}
         runtime = self.runtime_for(names)
         for wave in waves(world, names, runtime, cursor.position):
-            turns = [self._turn(clock, cursor, position, names[position]) for position in wave]
+            turns = [self._turn(clock, cursor, phase, position) for position in wave]
             costs = [len(world.clients.train.get(turn.name, ())) for turn in turns]
             shares = share_out(turns, costs, runtime.workers)
             jobs = [Steps(clock, method, step, repeat, arguments, len(names), s) for s in shares]
@@ -156,16 +178,53 @@ class Engine:
                 cursor.position = wave.stop
                 cursor.sums = [(span, Parcel(piece)) for span, piece in sums.pieces.items()]
                 yield
-        self._deliver(cursor, sums.total() if names else {})
+        self._deliver(cursor.letters, sums.total() if names else {})
+        if self.timeline:
+            self.timeline.end_phase()
         cursor.phase, cursor.position, cursor.letters, cursor.sums = cursor.phase + 1, 0, [], []
 
-    def _turn(self, clock: Clock, cursor: Cursor, position: int, name: str) -> Turn:
-        world, attends = self.world, name not in cursor.missed
+    def _turn(self, clock: Clock, cursor: Cursor, phase: Phase, position: int) -> Turn:
+        world, name, time = self.world, phase.nodes[position], None
+        asked = attends = name not in cursor.missed and name not in cursor.stragglers
         if world.parts and world.topology.role(name) == "client":
             node = Node(world, name, clock, None)
             attends &= all(part.attends(node) for part in world.parts)
+        if timeline := self.timeline:
+            if asked and not attends:
+                timeline.fail(name, clock)
+            staleness = self._arrive(timeline.take(name, phase.wait, clock), phase, clock, cursor)
+            time = timeline.start_of(name), staleness
         state, inbox = self.progress.states.get(name), self.progress.mail.get(name, {})
-        return Turn(position, name, state, inbox, attends)
+        return Turn(position, name, state, inbox, attends, time)
+
+    def _arrive(self, taken: Taken, phase: Phase, clock: Clock, cursor: Cursor) -> dict[str, int]:
+        """Deliver what a node has waited for. Returns the staleness by sender."""
+        states, wait = self.progress.states, phase.wait
+        for each in sorted(taken.stragglers, key=lambda each: -each.sequence):
+            states.update({each.sender: each.before}) if each.before else states.pop(each.sender, 0)
+        cursor.stragglers += dict.fromkeys(each.sender for each in taken.stragglers)
+        if not taken.uploads:
+            return {}
+        parent = self.world.topology.parents[taken.uploads[0].sender]
+        sums, letters, staleness = FixedSum(len(taken.uploads)), [], {}
+        for place, upload in enumerate(taken.uploads):
+            leaf: dict[str, Any] = {}
+            age = staleness[upload.sender] = clock.overall - upload.round
+            for name, _, parcel in upload.messages:
+                channel, (payload, weight) = self._channels[name], parcel.open()
+                factor = (
+                    wait.discount(age) if wait and wait.discount and wait.channel is channel else 1
+                )
+                if self.world.sums(channel):
+                    leaf = plus(leaf, {name: (times(payload, weight * factor), weight, 1)})
+                else:
+                    own = parcel if factor == 1 else Parcel((times(payload, factor), weight))
+                    letters.append((upload.sender, name, [parent], own))
+            sums.add((place, place + 1), leaf)
+        self._deliver(letters, {parent: sums.total()})
+        if self.world.method.asynchronous:
+            cursor.logged.setdefault("staleness", []).extend(staleness.values())
+        return staleness
 
     def _checked(self, phase: Phase) -> tuple[int, dict[str, Any]]:
         owner = getattr(phase.step, "__self__", None)
@@ -180,6 +239,12 @@ class Engine:
                 "cannot be a step. If it hides a step named report, use facts and panels."
             )
         topology = self.world.topology
+        if phase.wait and not (
+            self.world.method.asynchronous and topology.children.keys() >= set(phase.nodes)
+        ):
+            raise TypeError(
+                "after() is for a server or edges, in a method that sets asynchronous = True"
+            )
         for name in phase.nodes:
             if name not in self.world.clients.train and name not in topology.children:
                 raise ValueError(f"there is no node {name!r}")
@@ -211,6 +276,8 @@ class Engine:
         for key, value in outcome.logged.items():
             if outcome.finite and math.isfinite(value):
                 cursor.logged.setdefault(key, []).append(value)
+        if self.timeline:
+            self.timeline.end(outcome, progress.states.get(name), clock)
         if outcome.state is not None:
             progress.states[name] = outcome.state
             if role == "client":
@@ -219,15 +286,17 @@ class Engine:
         if unread := {key: letters for key, letters in inbox.items() if key not in outcome.read}:
             progress.mail[name] = unread
         for sent in outcome.sent:
-            self.ledger.charge(clock.overall, name, sent)
+            if not self.timeline:
+                self.ledger.charge(clock.overall, name, sent)
             if sent.parcel is not None:
-                cursor.letters.append((name, sent.channel, list(sent.receivers), sent.parcel))
+                if not sent.queued:
+                    cursor.letters.append((name, sent.channel, list(sent.receivers), sent.parcel))
                 if len(sent.receivers) == 1 or role == "client":
                     self._hold(sent.parcel)
 
-    def _deliver(self, cursor: Cursor, sums: dict[str, Any]) -> None:
+    def _deliver(self, letters: Letters, sums: dict[str, Any]) -> None:
         mail = self.progress.mail
-        for sender, channel, receivers, parcel in cursor.letters:
+        for sender, channel, receivers, parcel in letters:
             for receiver in receivers:
                 mail.setdefault(receiver, {}).setdefault(channel, {})[sender] = parcel
         for receiver, channels in sums.items():

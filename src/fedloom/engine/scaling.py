@@ -122,7 +122,9 @@ def with_scaling(world: World, progress: Progress, record: Callable[[str], None]
     )
     masks = tuple(guard for guard in world.guards if guard.order == "mask")
     stages = (Stage("scaling", 1, method),)
-    setup = replace(world, method=method, stages=stages, topology=topology, parts=masks)
+    setup = replace(
+        world, method=method, stages=stages, topology=topology, parts=masks, devices=None
+    )
     exchange = Progress(ledger=progress.ledger)
     Engine(setup, InProcess(setup), exchange, record).finish()
     agreed = exchange.states[root].open()["method"]

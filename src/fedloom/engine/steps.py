@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedloom.engine.arguments import unpacked
-from fedloom.engine.channels import Channel, Message, Sum
+from fedloom.engine.channels import Channel, Message
 from fedloom.engine.codec import Tree, decode, encode, encoded_size, settled
 from fedloom.engine.guards import Output
 from fedloom.engine.method import Uploads
@@ -17,7 +17,7 @@ from fedloom.engine.sums import FixedSum, Span, plus, times
 from fedloom.engine.topology import Names
 from fedloom.engine.world import Clock, World
 from fedloom.keys import seed_globals, seeded
-from fedloom.training.order import Order
+from fedloom.training.order import Order, work_of
 from fedloom.training.requests import Fit, Trained
 from fedloom.training.trainer import stacks_of
 
@@ -30,6 +30,8 @@ class Turn(NamedTuple):
     inbox: Inbox
     attends: bool = True
     """If not, the step is not run, and the node's inbox is emptied."""
+    time: tuple[float, dict[str, int]] | None = None
+    """With a clock, `Node.now` and `Node.staleness`."""
 
 
 class Letter(NamedTuple):
@@ -46,6 +48,8 @@ class Sent(NamedTuple):
     size: int
     parcel: Parcel | None
     """``None`` if the message went into a sum, or was left out."""
+    queued: bool = False
+    """Whether it waits for its simulated arrival."""
 
 
 @dataclass
@@ -66,6 +70,8 @@ class Outcome:
     trained: bool = False
     """Whether it has taken a step of training, whose loss may be withheld."""
     spent: dict[str, float] | None = None
+    work: float = 0.0
+    """With a clock, in training passes of one sample."""
 
 
 class Outcomes(NamedTuple):
@@ -117,13 +123,14 @@ class Steps:
     def collected(self, world: World, done: Iterable[tuple[Outcome, list[Letter]]]) -> Outcomes:
         sums, outcomes = FixedSum(self.phase_size), []
         for outcome, letters in done:
-            sums.add((outcome.position, outcome.position + 1), _leaf(world, outcome, letters))
+            leaf = _leaf(world, outcome, letters, world.queues(outcome.name, self.clock))
+            sums.add((outcome.position, outcome.position + 1), leaf)
             outcomes.append(outcome)
         pieces = [(span, Parcel(piece)) for span, piece in sums.pieces.items()]
         return Outcomes(outcomes, pieces, dict(world.trainer.used))
 
 
-def _leaf(world: World, outcome: Outcome, letters: list[Letter]) -> dict[str, Any]:
+def _leaf(world: World, outcome: Outcome, letters: list[Letter], queues: bool) -> dict[str, Any]:
     """Check the messages, and note it in the outcome. Returns the node's leaf of the tree of sums.
 
     If anything is not finite, the node keeps its old state, and its messages are left out.
@@ -134,12 +141,15 @@ def _leaf(world: World, outcome: Outcome, letters: list[Letter]) -> dict[str, An
     leaf: dict[str, Any] = {}
     for (channel, receivers, size, _), ((payload, weight), _) in zip(letters, arrived, strict=True):
         parcel = None
-        if outcome.finite and isinstance(channel, Sum) and not world.acting("combine", channel):
+        queued = (
+            queues and outcome.finite and receivers == (world.topology.parents.get(outcome.name),)
+        )
+        if outcome.finite and world.sums(channel) and not queued:
             term = {channel.name: (times(payload, weight), weight, 1)}
             leaf = plus(leaf, dict.fromkeys(receivers, term))
         elif outcome.finite:
             parcel = Parcel((payload, weight))
-        outcome.sent.append(Sent(channel.name, receivers, size, parcel))
+        outcome.sent.append(Sent(channel.name, receivers, size, parcel, queued))
     return leaf
 
 
@@ -151,6 +161,7 @@ class _Run:
     def __init__(self, world: World, job: Steps, turn: Turn, step: Any) -> None:
         self._world, self._requests = world, 0
         self._node = node = Node(world, turn.name, job.clock, turn.state, turn.inbox)
+        node.now, node.staleness = turn.time or (0.0, {})
         self._key = node.key("step", job.step, job.repeat)
         self._name = f"{job.clock.overall} {job.clock.stage} {job.step} {job.repeat}"
         self._author = world.actors[job.method]
@@ -190,6 +201,8 @@ class _Run:
         self.order = Order(request, train, key)
         for guard in self._guards:
             self.order = guard.vet(self._node, self.order)
+        if self._world.devices:
+            self._node._work += work_of(self.order, self._world.model)
         return True
 
     def close(self) -> list[Letter]:
@@ -200,6 +213,7 @@ class _Run:
             for original, receivers in node._outbox
             if receivers and (message := self._encoded(original))
         ]
+        outcome.work = node._work
         outcome.losses = [loss for loss in outcome.losses if math.isfinite(loss)]
         if self._guards:
             output = Output(self._name, self._declared, messages, outcome.logged, outcome.losses)

@@ -59,6 +59,8 @@ class EvaluateSettings(Settings):
     """Above this many clients, personalised models are evaluated on a seeded sample of them."""
     metric: str = "accuracy"
     """What tuning and comparisons go by. By default, the task's first metric."""
+    target: float | None = None
+    """With [clock], the value of the metric to which a comparison gives each method's time."""
     patience: PositiveInt | None = None
     """Stop once so many evaluations in a row have not bettered the metric on validation data."""
     average: Annotated[int, Field(gt=0, le=100)] | None = None

@@ -15,15 +15,17 @@ from fedloom import usercode
 from fedloom.data.dataset import Dataset
 from fedloom.data.samples import Samples
 from fedloom.engine.codec import encode
+from fedloom.engine.devices import Devices
 from fedloom.engine.graphs import names_a_graph_file, read_links
 from fedloom.engine.method import Method, Stage, family
 from fedloom.engine.net import Net
 from fedloom.engine.parts import Part
 from fedloom.engine.topology import make_topology
-from fedloom.engine.world import START, World
+from fedloom.engine.world import START, Pace, World
 from fedloom.errors import InputError
 from fedloom.experiment import code
 from fedloom.experiment.clients import partition_of, split_data
+from fedloom.experiment.clock import review_clock, with_devices_read
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.network import make_model
 from fedloom.experiment.settings import TUNING_KEYS, Experiment, flattened
@@ -95,11 +97,21 @@ def assemble(
     if isinstance(topology.graph, str) and names_a_graph_file(topology.graph):
         links = tuple(read_links(Path(topology.graph), clients.roster))
         topology = topology.model_copy(update={"graph": links})
-    experiment = experiment.model_copy(update={"partition": partition, "topology": topology})
+    clock = experiment.clock and with_devices_read(experiment.clock, clients.roster)
+    read = {"partition": partition, "topology": topology, "clock": clock}
+    experiment = experiment.model_copy(update=read)
     world = replace(make_world(experiment, method, given, dataset, clients), device=place)
+    if clock and experiment.links:
+        devices = Devices(
+            clock, experiment.links, clients.everyone, clients.names, world.key("devices")
+        )
+        # Uploads that are on their way wait in memory too.
+        pace = Pace(memory_budget=1 << 30) if method.asynchronous else world.pace
+        world = replace(world, devices=devices, pace=pace)
     if dataset.choice not in (None, Choice()):
         try_out(world.dataset.task, Samples.of(world.dataset.train, world.dataset.schema).y)
-    notes = [note for each in world.actors for note in each.review(Net(world, START, None))]
+    notes = review_clock(experiment, world)
+    notes += [note for each in world.actors for note in each.review(Net(world, START, None))]
     if experiment.train.precision == "bfloat16" and place.type == "cpu" and not _has_bfloat16():
         notes.append("This processor has no bfloat16 arithmetic, so train.precision slows it down.")
     notes += _on_the_loss(world)
@@ -226,6 +238,8 @@ def _completed(experiment: Experiment, given: Given, method: Method) -> Experime
         table.pop(key, None)
     name = _plain(experiment.method.name) if given.method is None else _name_of(method)
     table["method"] = {"name": name} | method.model_dump(mode="json", exclude_none=True)
+    if experiment.clock or method.asynchronous:
+        table = {"clock": {}, "links": {}} | table
     table["partition"]["kind"] = partition_of(experiment).kind
     if not method.needs_network and given.model is None:
         table["model"] = ModelSettings(name="linear").model_dump(exclude_none=True)

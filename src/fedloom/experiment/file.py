@@ -165,6 +165,7 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
         "partition.file": lambda text: True,
         "embedding.backbone": lambda text: _names_a_backbone_file(text, folder),
         "embedding.second": lambda text: _names_a_backbone_file(text, folder),
+        "clock.devices": lambda text: True,
         "topology.graph": names_a_graph_file,
         "model.name": usercode.names_a_file,
         "model.weights": lambda text: names_a_path(text, folder),

@@ -19,6 +19,7 @@ _FREE = (
     "embedding.second",
     "evaluate.every",
     "evaluate.metric",
+    "evaluate.target",
     "evaluate.positive",
     "evaluate.sensitivity",
     "evaluate.specificity",
@@ -83,8 +84,5 @@ def comparable(table: dict[str, Any]) -> dict[str, Any]:
     if "model.sha256" in settings:
         settings["model.name"] = PurePath(settings["model.name"]).name
     free = set(_FREE).difference(*(keys for key, keys in _READS.items() if key in settings))
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in free and not key.startswith(("links.", "sites.", "data.source."))
-    }
+    tables = "sites.", "data.source.", *["links."] * ("clock" not in table)
+    return {k: v for k, v in settings.items() if k not in free and not k.startswith(tables)}

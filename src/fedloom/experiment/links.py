@@ -1,34 +1,12 @@
-"""The ``[links]`` table, which turns the ledger into an estimate of the time spent sending."""
+"""With no clock, ``[links]`` turns the ledger into an estimate of the time spent sending."""
 
 import json
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field
-
+from fedloom.engine.devices import LinkSettings
 from fedloom.engine.topology import Topology
-from fedloom.settings import Settings
-
-Speed = Annotated[float, Field(ge=1e-9)]
-
-
-class LinkSettings(Settings):
-    """Speeds are in megabits a second."""
-
-    client_up: Speed = 10.0
-    """From a client to its edge or server."""
-    client_down: Speed = 50.0
-    """To a client."""
-    edge_up: Speed = 100.0
-    """From an edge to the cloud."""
-    edge_down: Speed = 100.0
-    """From the cloud to an edge."""
-    peer: Speed = 10.0
-    """From a peer to one neighbour."""
-    latency_ms: Annotated[float, Field(ge=0, le=1e12)] = 0.0
-    """Added for each hop of a round."""
 
 
 def transfer_seconds(ledger: Path, topology: Topology, links: LinkSettings) -> dict[str, float]:

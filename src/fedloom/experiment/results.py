@@ -25,6 +25,7 @@ from fedloom.evaluation.scores import Scores
 from fedloom.evaluation.scoring import Held
 from fedloom.evaluation.threshold import decisions
 from fedloom.experiment.checkpoints import Notebook
+from fedloom.experiment.clock import time_results
 from fedloom.experiment.description.writing import site_checks
 from fedloom.experiment.folder import REBUILD, RECEIPT
 from fedloom.experiment.inventory import Inventory
@@ -172,6 +173,7 @@ def write_results(
     last.planted, last.example = world.clients.planted, lambda: evaluator.example(progress)
     with seeded(world.key("exhibits")):
         report = report_of(world, last, progress.rounds)
+    timed = time_results(world, engine.timeline) if engine.timeline else ({}, {}, [])
     described = task.describe(test.stats)
     detailed = [task.headline, *(test.local if len(test.clients) <= _MOST_DETAILED else ())]
     details = {
@@ -184,6 +186,7 @@ def write_results(
         **({} if experiment.evaluate.overlays is False else overlays(world, progress)),
         "bytes_by_tier": engine.ledger.by_tier(),
         "bytes_by_node": engine.ledger.by_node(),
+        **timed[1],
         "panels": list(map(asdict, report.panels)),
     }
     if world.topology.neighbours and world.method.personal:
@@ -200,6 +203,7 @@ def write_results(
         **decisions(experiment.evaluate, world, scores),
         **site_checks(experiment, world.dataset, world.clients),
         "measures": test.measures,
+        **timed[0],
         **report.summary,
         **({"done": True} if engine.done else {}),
         "local_accuracy_source": test.local_source,
@@ -218,7 +222,7 @@ def write_results(
         "empty_clients": len(world.clients.empty),
         "left_out": notebook.left_out,
         "scaling": "computed from all clients" if world.shared_influence else "fixed",
-        "notes": (notes := [*notes, *report.notes]),
+        "notes": (notes := [*notes, *timed[2], *report.notes]),
     }
     if engine.exhausted:
         summary["budget_spent"] = True
@@ -228,7 +232,7 @@ def write_results(
         summary["privacy_statement"] = statement(experiment, world, summary)
     if (relayed := engine.ledger.relayed())["total"]:
         summary |= {"relayed_bytes": relayed, "missed": notebook.missed, "unscored": test.missed}
-    if links is not None and "ledger.jsonl" not in notebook.lost:
+    if links is not None and not engine.timeline and "ledger.jsonl" not in notebook.lost:
         summary["transfer_seconds"] = transfer_seconds(path / "ledger.jsonl", world.topology, links)
     # It is written last, because it marks the run as finished.
     Inventory(path).write(files | {"summary.json": as_json(summary)})

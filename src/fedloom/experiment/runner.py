@@ -298,6 +298,8 @@ class _Session:
         self._notebook.seconds += seconds
         sent = engine.ledger.totals()["total"]
         line: dict[str, Any] = {"round": number, "seconds": seconds, "bytes": sent}
+        if engine.timeline:
+            line["simulated_seconds"] = engine.timeline.elapsed
         if len(engine.world.stages) > 1:
             line["stage"] = engine.world.clock(number)[0].stage
         scores, evaluate = None, self._experiment.evaluate

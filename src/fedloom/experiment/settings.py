@@ -8,13 +8,13 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from fedloom import usercode
 from fedloom.data.settings import DataSettings
 from fedloom.embeddings.settings import EmbeddingSettings
+from fedloom.engine.devices import ClockSettings, LinkSettings
 from fedloom.engine.method import Method
 from fedloom.engine.parts import Part
 from fedloom.engine.topology import TopologySettings
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import EvaluateSettings
 from fedloom.experiment.description import pooled_columns
-from fedloom.experiment.links import LinkSettings
 from fedloom.methods import METHODS
 from fedloom.models.catalogue import ModelSettings
 from fedloom.models.lora import AdapterSettings
@@ -139,6 +139,7 @@ class Experiment(Settings):
     own_parts: tuple[PartSettings, ...] | None = Field(None, alias="parts")
     zoo: ZooSettings | None = None
     links: LinkSettings | None = None
+    clock: ClockSettings | None = None
     sites: SiteSettings | None = None
     variants: dict[str, dict[str, Any]] | None = None
     """Names for compare's methods, each with overrides of anything above, and its own tune."""

@@ -2,6 +2,7 @@
 
 from fedloom.engine.contract import Method
 from fedloom.methods.apfl import APFL
+from fedloom.methods.asynchronous import FedAsync, FedBuff
 from fedloom.methods.class_bias import ClassBias
 from fedloom.methods.class_means import ClassMeans, LocalLDA
 from fedloom.methods.clustered import IFCA, FedGraph
@@ -52,6 +53,8 @@ METHODS: dict[str, type[Method]] = {
     "moon": MOON,
     "fedsam": FedSAM,
     "cyclic": Cyclic,
+    "fedbuff": FedBuff,
+    "fedasync": FedAsync,
     "fedper": FedPer,
     "fedrep": FedRep,
     "fedbn": FedBN,

@@ -18,6 +18,7 @@ from fedloom.report.records import Comparison, Entry
 from fedloom.report.tables import Cell, results_table
 from fedloom.report.targets import by_target, fit_by_method
 from fedloom.report.text import setting
+from fedloom.report.time import time_by_method
 from fedloom.report.traffic import traffic_by_method
 
 
@@ -39,6 +40,7 @@ def comparison_page(comparison: Comparison) -> Page:
         matrices = [entry for entry in alike if entry.runs[0].has_matrix]
         sections += [
             ("Learning", _learning(ran, metrics)),
+            ("Simulated time", time_by_method(ran, metrics, summary.get("target"))),
             ("Differences", _differences(entries, metrics)),
             ("Classes", class_changes(_single_models(entries), summary["classes"])),
             ("Predictions", [*fit_by_method(ran), *by_target(ran, metrics)]),

@@ -19,6 +19,7 @@ from fedloom.report.survival_curves import survival_curves
 from fedloom.report.targets import by_target, run_fit
 from fedloom.report.text import duration, outcome, seconds, size
 from fedloom.report.threshold import threshold
+from fedloom.report.time import run_time
 from fedloom.report.traffic import run_traffic
 from fedloom.report.validation import calibration, site_results
 
@@ -49,6 +50,7 @@ def run_page(run: Record) -> Page:
             ("Calibration", calibration(run)),
             ("Decision threshold", threshold(summary)),
             ("Learning", [] if "exact_fit" in summary else _learning(run)),
+            ("Simulated time", run_time(run)),
             ("Classes", [*class_results(run), *weak_classes(run)]),
             ("Predictions", [*run_fit(run), *by_target([alone], metrics)]),
             ("Clients", client_spread(run)),

@@ -59,6 +59,8 @@ def outcome(summary: dict[str, Any]) -> str:
         attack = f" Attack: {attacked['kind']} by {', '.join(attacked['clients']) or 'nobody'}."
     if (success := summary["measures"].get("backdoor_success")) is not None:
         attack += f" The backdoor works on {percent(success)} of the other classes' samples."
+    took = summary.get("simulated_seconds")
+    attack = (f" Simulated time: {seconds(took)}." if took else "") + attack
     baseline = against_persistence(summary)
     return one_line(
         f"After {summary['rounds']} rounds: {', '.join(results.values())}, "

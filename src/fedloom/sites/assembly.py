@@ -42,6 +42,8 @@ def at_coordinator(experiment: Experiment, given: Given, sites: list[str]) -> As
         "data.train_limit: nobody can draw from all sites' rows. Remove it": data.train_limit,
         "data.test_limit: nobody can draw from all sites' rows. Remove it": data.test_limit,
         "data.test_group: every real site trains. Simulate this on pooled data": data.test_group,
+        "clock: real sites take real time, so it cannot be simulated. Remove [clock], and give "
+        "stragglers a limit with sites.deadline": experiment.clock,
         "embedding: sites do not run a frozen backbone. Remove it": experiment.embedding,
     }
     for problem in (problem for problem, found in refused.items() if found):
@@ -62,6 +64,8 @@ def at_coordinator(experiment: Experiment, given: Given, sites: list[str]) -> As
     table["data"].pop("source", None)
     clients = Clients(rows, rows if partition.validation else {}, roster=roster)
     assembly = assemble(read_experiment(table), Given(), "cpu", (dataset, clients))
+    if assembly.world.method.asynchronous:
+        raise InputError("method.name: asynchronous methods run only on a simulated [clock]")
     if assembly.world.method.topology == "pooled":
         raise InputError("method.name: this method pools the data, and sites keep theirs")
     # A site keeps the states of its last few rounds, so no checkpoint may be older than those.

@@ -21,6 +21,7 @@ from fedloom.studies.comparison import Comparison, read_comparison
 from fedloom.studies.entrants import Entrant, entrants_of, method_of
 from fedloom.studies.runs import Attempt, Place, Runner
 from fedloom.studies.summary import Outcome, summarise
+from fedloom.studies.times import add_times, check_target
 from fedloom.studies.tuning import Candidate, Tuning
 
 FORMAT = 1
@@ -122,6 +123,7 @@ class _Plan:
             self.runs += seeds + self._tuning_runs(entrant)
         self._scoring = _common(scorings)
         self._metric = Metrics(self._scoring).chosen
+        check_target(experiment.evaluate.target, self._scoring)
 
     def _check_sampler(self, entrants: list[Entrant]) -> None:
         if self._sampler == "grid" and any(entrant.has_ranges for entrant in entrants):
@@ -196,6 +198,7 @@ class _Plan:
             outcomes[entrant.name] = Outcome(attempts, tuned, trials)
         notes = self._notes + _cautions(outcomes, ends)
         summary = summarise(place.out, outcomes, self._seeds, self._scoring, notes)
+        add_times(summary, outcomes, self._entrants[0].experiment.evaluate.target)
         for name, keys in ends.items():
             summary["methods"][name]["tuned_at_an_end"] = keys
         write_json(place.out / "summary.json", {_MARK: FORMAT} | summary)

@@ -161,6 +161,33 @@ class Saving:
 
 
 @dataclass(frozen=True)
+class Sooner:
+    """That with every seed, ``method`` reaches the target ``times`` as soon as ``against``."""
+
+    text: str
+    published: str
+    method: str
+    against: str
+    times: float = 1.0
+    figure: str = "seconds_to_target"
+
+    def judge(self, methods: Mapping[str, Any]) -> dict[str, Any]:
+        ours, theirs = (
+            _by_seed(methods[name], self.figure) for name in (self.method, self.against)
+        )
+        ratios = [b / a for a, b in zip(ours, theirs, strict=True) if a and b]
+        text = f"{min(ratios):.3g}x to {max(ratios):.3g}x" if ratios else "no result"
+        verdict = "inconclusive"
+        if len(ratios) < len(ours):
+            short = self.method if None in ours else self.against
+            text = f"{short} misses the target" + f" with some seeds; {text}" * bool(ratios)
+            verdict = "does not hold" if not any(ours) and all(theirs) else verdict
+        elif min(ratios) >= self.times or max(ratios) < self.times:
+            verdict = "holds" if min(ratios) >= self.times else "does not hold"
+        return vars(self) | {"measure": in_words(self.figure), "ours": text, "verdict": verdict}
+
+
+@dataclass(frozen=True)
 class Always:
     """That in all runs of ``methods``, a figure in words is ``wanted``, or else is the same."""
 
@@ -180,7 +207,7 @@ class Always:
         }
 
 
-AnyClaim = Always | Claim | Level | Drift | Saving | Within
+AnyClaim = Always | Claim | Level | Drift | Saving | Sooner | Within
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from fedloom.training.requests import Fit, Forward, Gradient, TrainSettings
 from fedloom.weights import Weights
 
 R = TypeVar("R", Fit, Forward, Gradient)
+FORWARD_SHARE = 1 / 3
+"""A backward pass takes about twice the arithmetic of a forward one."""
 
 
 class Sampling(NamedTuple):
@@ -82,6 +84,15 @@ def epochs_of(samples: int, train: TrainSettings, model: Model) -> list[tuple[in
         return [(full, last)] * train.epochs
     whole, rest = divmod(train.steps, full + bool(last))
     return [(full, last)] * whole + [(rest, 0)] * bool(rest)
+
+
+def work_of(order: Order[Any], model: Model) -> float:
+    """In training passes of one sample."""
+    request, train = order.request, order.train
+    if not isinstance(request, Fit):
+        return len(request.data) * (FORWARD_SHARE if isinstance(request, Forward) else 1)
+    epochs = epochs_of(len(request.data), train, model)
+    return sum(full * train.batch_size + last for full, last in epochs) * (1 + bool(request.ascent))
 
 
 def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

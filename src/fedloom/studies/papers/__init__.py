@@ -9,6 +9,7 @@ from fedloom.studies.papers.modelnet import MODELNET
 from fedloom.studies.papers.pkd import PKD
 from fedloom.studies.papers.pretrained import PRETRAINED
 from fedloom.studies.papers.privacy import PRIVACY
+from fedloom.studies.papers.time import TIME
 from fedloom.studies.study import Study
 
 STUDIES: dict[str, Study] = {
@@ -21,4 +22,5 @@ STUDIES: dict[str, Study] = {
     "flamby": FLAMBY,
     "pretrained": PRETRAINED,
     "privacy": PRIVACY,
+    "time": TIME,
 }
