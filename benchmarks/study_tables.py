@@ -79,7 +79,7 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
     if key == "tuned":
         return ", ".join(f"{k.partition('.')[2]} {value}" for k, value in values.items())
     if not (known := [value for value in values if value is not None]):
-        return "never" * key.endswith("to_target")
+        return "never" * ("_to_" in key)
     lost = f", {len(known)} of {len(values)} seeds" * (len(known) < len(values))
     if other:
         gap = paired_difference(values, methods[other][key])
@@ -89,7 +89,7 @@ def _cell(methods: dict[str, Any], name: str, column: str) -> str:
         return mean + f" ({' to '.join(ends)})" * bool(ends) + lost
     if key.startswith("bytes"):
         return size(statistics.fmean(known))
-    if key in ("seconds_to_target", "simulated_seconds", "updates_to_target"):
+    if "_to_" in key or key == "simulated_seconds":
         mean = statistics.fmean(known)
         return (f"{mean:,.0f}" if mean >= 100 else f"{mean:.3g}") + lost
     if key == "passes":

@@ -6,6 +6,7 @@ from typing import Any
 from fedloom.experiment.results import Run
 from fedloom.studies.runs import Runner
 from fedloom.studies.study import Sooner, Study, StudyPart
+from fedloom.studies.times import course_of
 
 _LINKS = Path(__file__).with_suffix(".toml")
 _STRAGGLERS = Path(__file__).with_name("stragglers.toml")
@@ -30,12 +31,18 @@ def _updates(name: str, run: Run, runner: Runner) -> dict[str, Any]:
     return {"updates_to_target": None}
 
 
+def _to_85(name: str, run: Run, runner: Runner) -> dict[str, Any]:
+    """A lower target, which H-FedSN as published reaches too."""
+    times = (time for time, value in course_of(run, "local_accuracy") if value >= 0.85)
+    return {"seconds_to_85%": next(times, None)}
+
+
 def _on_links(up: float, methods: tuple[str, ...] = _MASKS) -> StudyPart:
     claims = tuple(
         Sooner(f"{name} is sooner than hierfavg", "ours", name, "hierfavg") for name in _MASKS[1:]
     )
     links = {"client_up": up, "client_down": 5 * up, "peer": up, "latency_ms": 50}
-    return StudyPart(_LINKS, methods, claims, {"links": links})
+    return StudyPart(_LINKS, methods, claims, {"links": links}, _to_85)
 
 
 TIME = Study(
