@@ -14,7 +14,7 @@ from fedloom.errors import InputError
 from fedloom.experiment.assemble import Assembly
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import claimed
-from fedloom.experiment.settings import Experiment
+from fedloom.experiment.settings import MAX_ROUNDS, Experiment
 from fedloom.files import write_json
 from fedloom.report.metrics import Metrics
 from fedloom.studies.comparison import Comparison, read_comparison
@@ -255,6 +255,11 @@ class _Plan:
     ) -> Attempt:
         share = entrant.experiment.tune_validation if tuning else None
         own = {"seed": seed} | ({"partition.validation": share} if share else {})
+        evaluate = read_experiment(entrant.experiment, settings).evaluate
+        reported = not tuning or (seed in self._seeds and not share)
+        # Only the last evaluation of a tuning run is read.
+        if not (reported or evaluate.patience or evaluate.average):
+            own["evaluate.every"] = MAX_ROUNDS
         runner, experiment = self._prepared(entrant, settings | own)
         label = f"{entrant.name}, seed {seed}" + f", tuning {_written(settings)}" * tuning
         runner.observer.watch("validation_" * tuning + self._metric.key)

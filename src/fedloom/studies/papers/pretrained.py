@@ -28,7 +28,8 @@ _BANKING_VARIANTS = {
     },
 }
 _DOLLY: Table = {
-    "rounds": 10,
+    # The clients hold from 2 to 1,138 pairs, so a fixed number of steps would waste most of them.
+    "rounds": 2,
     "data": {
         "source": "dolly",
         "text": ["instruction", "context"],
@@ -39,7 +40,6 @@ _DOLLY: Table = {
     "adapter": {"kind": "lora", "rank": 8},
     "train.lr": 0.002,
     "train.batch_size": 8,
-    "train.steps": 4,
     "train.group_by_length": True,
     "variants.start": {"method": {"name": "fedavg"}, "rounds": 1, "train": {"lr": 0, "steps": 1}},
 }
