@@ -238,6 +238,7 @@ def test_a_deadline_that_nobody_meets_is_named(tmp_path):
     "text",
     [
         "client,speed,up\n0,12.5,\n2,3,0.5\n",
+        "client,speed,up,remarks\n0.0,12.5,,new\n2.0,3,0.5,old\n",
         "Our phones\n\nClient; Speed ;UP\n0;12,5;\n\n2;3;0,5\n",
         "\ufeffup\tclient\tspeed\r\nNA\t0\t12.5\r\n0.5\t2\t3\r\n",
     ],

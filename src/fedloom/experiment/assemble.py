@@ -97,7 +97,9 @@ def assemble(
     if isinstance(topology.graph, str) and names_a_graph_file(topology.graph):
         links = tuple(read_links(Path(topology.graph), clients.roster))
         topology = topology.model_copy(update={"graph": links})
-    clock = experiment.clock and with_devices_read(experiment.clock, clients.roster)
+    clock, notes = experiment.clock, list[str]()
+    if clock:
+        clock, notes = with_devices_read(clock, clients.roster)
     read = {"partition": partition, "topology": topology, "clock": clock}
     experiment = experiment.model_copy(update=read)
     world = replace(make_world(experiment, method, given, dataset, clients), device=place)
@@ -110,7 +112,7 @@ def assemble(
         world = replace(world, devices=devices, pace=pace)
     if dataset.choice not in (None, Choice()):
         try_out(world.dataset.task, Samples.of(world.dataset.train, world.dataset.schema).y)
-    notes = review_clock(experiment, world)
+    notes += review_clock(experiment, world)
     notes += [note for each in world.actors for note in each.review(Net(world, START, None))]
     if experiment.train.precision == "bfloat16" and place.type == "cpu" and not _has_bfloat16():
         notes.append("This processor has no bfloat16 arithmetic, so train.precision slows it down.")

@@ -19,10 +19,12 @@ from fedloom.settings import parse, suggest
 _GROUPS, _MOST_NAMED = 5, 1000
 
 
-def with_devices_read(clock: ClockSettings, roster: tuple[str, ...]) -> ClockSettings:
-    """The file's rows take its place, so that the run's record holds them."""
+def with_devices_read(
+    clock: ClockSettings, roster: tuple[str, ...]
+) -> tuple[ClockSettings, list[str]]:
+    """The file's rows take its place, so that the run's record holds them. With notes."""
     if not isinstance(clock.devices, str):
-        return clock
+        return clock, []
     # pandas is slow to import, and most runs do without it.
     from fedloom.data.tables.numbers import Numbers
     from fedloom.data.tables.read import read_table
@@ -32,17 +34,20 @@ def with_devices_read(clock: ClockSettings, roster: tuple[str, ...]) -> ClockSet
     known, plain = ["client", *Device.model_fields], DataSettings(schema={"dtype": "float64"})  # type: ignore[arg-type]
     table = read_table(path, plain, known, training=True)
     columns = {own: key for key in known if (own := table.get(key))}
-    for name in (name for name in table.columns if name not in columns):
-        raise InputError(f"clock.devices: {path} has a column '{name}'. {suggest(name, known)}")
+    unused = {name: suggest(name, known) for name in table.columns if name not in columns}
+    notes = [f"clock.devices: the column '{n}' is not used. {hint}" for n, hint in unused.items()]
     if "client" not in columns.values() or len(columns) < 2:
         raise InputError(
             f"clock.devices: {path} needs the column client, and any of {', '.join(known[1:])}"
+            + "".join(f". For '{name}': {hint}" for name, hint in list(unused.items())[:1])
         )
     listed, numbers = table.text(table.get("client") or ""), Numbers(table, plain, training=True)
     for name in (name for name, key in columns.items() if key != "client"):
         numbers.add(name)
     values = {columns[name]: own.tolist() for name, own in numbers.values().items()}
-    devices: dict[str, Device] = {}
+    # A spreadsheet may have saved the client 7 as 7.0.
+    numbered = {f"{name}.0": name for name in roster if name.isdigit()} | {n: n for n in roster}
+    listed, devices = [numbered.get(name, name) for name in listed], dict[str, Device]()
     for row, name in enumerate(find_clients(f"clock.devices: {path}", listed, roster)):
         if name in devices:
             raise InputError(f"clock.devices: {table.place(row)} lists client '{name}' again")
@@ -51,7 +56,7 @@ def with_devices_read(clock: ClockSettings, roster: tuple[str, ...]) -> ClockSet
             devices[name] = parse(Device, given)
         except InputError as error:
             raise InputError(f"clock.devices: {table.place(row)}, {error}") from None
-    return clock.model_copy(update={"devices": devices})
+    return clock.model_copy(update={"devices": devices}), notes
 
 
 def review_clock(experiment: Experiment, world: World) -> list[str]:

@@ -24,6 +24,9 @@ class Observer:
     def reused(self, rounds: int) -> None:
         self.note(f"This run has finished its {rounds} rounds. Nothing is left to do.")
 
+    def limit(self, seconds: float | None) -> None:
+        """The run that starts next ends after so many simulated seconds, if not sooner."""
+
     def start(self, done: int, rounds: int, description: str) -> None:
         pass
 

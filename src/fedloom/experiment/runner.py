@@ -246,6 +246,7 @@ class _Session:
         )
         clients = f"{len(engine.world.clients.names):,} clients"
         description = f"{method} trains {model} with {clients}, on {where}"
+        self._observer.limit(self._experiment.clock.until if self._experiment.clock else None)
         self._observer.start(engine.progress.rounds, rounds, description)
         self._tell_notes()
         scores = None

@@ -20,6 +20,16 @@ class ProgressDisplay(Observer):
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
+        self._until: float | None = None
+
+    def limit(self, seconds: float | None) -> None:
+        self._until = seconds
+
+    def _last_round(self, line: dict[str, Any]) -> float:
+        """With a limit in simulated time, an estimate."""
+        if not (self._until and (now := line["simulated_seconds"])):
+            return self._rounds
+        return float(min(self._rounds, line["round"] * max(1, self._until / now)))
 
     def start(self, done: int, rounds: int, description: str) -> None:
         self.note(description + (f", going on after {self._unit} {done}." if done else "."))
@@ -27,7 +37,7 @@ class ProgressDisplay(Observer):
 
     def round(self, line: dict[str, Any]) -> None:
         pace = (time.monotonic() - self._started) / (line["round"] - self._first)
-        self._show(line, "", pace * (self._rounds - line["round"]))
+        self._show(line, "", pace * (self._last_round(line) - line["round"]))
 
     def _open(self, done: int, rounds: int, transient: bool) -> None:
         self.close()
@@ -53,7 +63,8 @@ class ProgressDisplay(Observer):
         if self._bar is None:
             self._print(line["round"], status)
         else:
-            self._bar.update(self._task, completed=line["round"], description=status)
+            total = round(self._last_round(line))
+            self._bar.update(self._task, completed=line["round"], total=total, description=status)
 
     def _metrics(self, line: dict[str, Any]) -> str:
         # A round's line has the local form of only the headline and the chosen metric.
@@ -117,7 +128,7 @@ class ComparisonDisplay(ProgressDisplay):
         self._open(done, rounds, transient=True)
 
     def round(self, line: dict[str, Any]) -> None:
-        share = line["round"] / self._rounds
+        share = line["round"] / self._last_round(line)
         pace = (time.monotonic() - self._began) / (self._trained - 1 + share)
         self._left = pace * (self._runs - self._number + 1 - share)
         self._show(line, f"{self._label}  ", self._left)
