@@ -183,12 +183,16 @@ def fit_scale(axes: Axes, axis: str, values: Any) -> None:
     """A run that nearly diverges would flatten all the others on a linear axis."""
     known = np.asarray(values)[np.isfinite(values)]
     if len(known) and abs(known).max() > max(10, 50 * np.quantile(abs(known), 0.25)):
-        axes.set(**{f"{axis}scale": "log" if known.min() > 0 else "symlog"})
-        # The usual labels are formulas, which the style turns off.
-        ticks = getattr(axes, f"{axis}axis")
-        ticks.set_major_formatter("{x:g}")
-        ticks.set_minor_formatter("")
-        axes.locator_params(axis=axis, numticks=6)  # type: ignore[arg-type]
+        widen_scale(axes, axis, "log" if known.min() > 0 else "symlog")
+
+
+def widen_scale(axes: Axes, axis: str, scale: str) -> None:
+    axes.set(**{f"{axis}scale": scale})
+    # The usual labels are formulas, which the style turns off.
+    ticks = getattr(axes, f"{axis}axis")
+    ticks.set_major_formatter("{x:g}")
+    ticks.set_minor_formatter("")
+    axes.locator_params(axis=axis, numticks=6)  # type: ignore[arg-type]
 
 
 def method_rows(axes: Axes, names: Sequence[str]) -> None:

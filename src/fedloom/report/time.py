@@ -12,7 +12,7 @@ from fedloom.report.blocks import Block, Fold, Plot, Table
 from fedloom.report.curves import Curve
 from fedloom.report.metrics import Metric, Metrics
 from fedloom.report.records import Entry, Record, numbers
-from fedloom.report.style import GREY, fit_scale, legend, look, page_width
+from fedloom.report.style import GREY, fit_scale, legend, look, page_width, widen_scale
 from fedloom.report.text import percent, seconds
 
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
@@ -81,8 +81,8 @@ def time_by_method(entries: Sequence[Entry], metrics: Metrics, target: float | N
 
 def _curves(metric: Metric, curves: Sequence[Curve], target: float | None) -> list[Plot]:
     """Each seed has times of its own, so each has a line."""
-    longest = max(run.summary["simulated_seconds"] for curve in curves for run in curve.runs)
-    unit, length = next((each for each in _UNITS if longest >= 3 * each[1]), _UNITS[-1])
+    ends = [run.summary["simulated_seconds"] for curve in curves for run in curve.runs]
+    unit, length = next((each for each in _UNITS if max(ends) >= 3 * each[1]), _UNITS[-1])
     figure = Figure(figsize=(page_width(), 3.2))
     axes, handles = figure.subplots(), []
     data: list[Sequence[Any]] = [["curve", "seed", "simulated_seconds", metric.key]]
@@ -101,7 +101,11 @@ def _curves(metric: Metric, curves: Sequence[Curve], target: float | None) -> li
         axes.axhline(metric.scale * target, color=GREY, linewidth=0.8, linestyle=":")
     if not metric.share:
         fit_scale(axes, "y", numbers(row[3] for row in data[1:]))
-    axes.set(xlabel=f"Simulated {unit}", ylabel=metric.axis, xlim=(0, None))
+    axes.set(xlabel=f"Simulated {unit}", ylabel=metric.axis)
+    if max(ends) > 8 * min(ends) > 0:
+        widen_scale(axes, "x", "log")
+    else:
+        axes.set_xlim(0, None)
     axes.grid(axis="y")
     legend(figure, handles, [curve.name for curve in curves])
     caption = (

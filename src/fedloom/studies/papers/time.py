@@ -16,8 +16,8 @@ _OTHERS = (
     *("drdfl", "local"),
 )
 _TARGET = 0.8
-_CLAIMED = "3.3x in client updates"
-"""By Nguyen et al. (2022), against synchronous training."""
+_CLAIMED = "3.3x the efficiency"
+"""By Nguyen et al. (2022), against synchronous training. Here it is counted in client updates."""
 
 
 def _updates(name: str, run: Run, runner: Runner) -> dict[str, Any]:
