@@ -5,7 +5,7 @@ import fedloom
 from fedloom.experiment.file import read_experiment
 from fedloom.studies.entrants import entrants_of
 from fedloom.studies.papers import STUDIES
-from fedloom.studies.study import Always, Drift, Level, StudyPart
+from fedloom.studies.study import Always, Drift, Level, Sooner, StudyPart
 
 
 @pytest.mark.parametrize("paper", STUDIES)
@@ -66,3 +66,19 @@ def test_claims_of_drift_level_and_sameness():
     verdicts = [claim.judge(methods)["verdict"] for claim in judged]
     assert verdicts == ["holds", "does not hold", "inconclusive", "holds", "holds", "does not hold"]
     assert np.isclose(float(judged[1].judge(methods)["ours"]), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict", "words"),
+    [
+        ([1, 2], [2, 8], "holds", "2x to 4x"),
+        ([1, 2], [1, 8], "inconclusive", "1x to 4x"),
+        ([1, 2], [1, 3], "does not hold", "1x to 1.5x"),
+        ([None, None], [1, 3], "does not hold", "a misses the target"),
+        ([1, 1], [None, 3], "inconclusive", "b misses the target with some seeds; 3x to 3x"),
+    ],
+)
+def test_a_claim_of_being_twice_as_soon_needs_every_seed(ours, theirs, verdict, words):
+    methods = {"a": {"seconds_to_target": ours}, "b": {"seconds_to_target": theirs}}
+    judged = Sooner("", "", "a", "b", 2).judge(methods)
+    assert (judged["verdict"], judged["ours"]) == (verdict, words)
