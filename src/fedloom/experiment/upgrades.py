@@ -17,6 +17,7 @@ IMPLIED: dict[str, Any] = {
     "data.test_by": "",
     "model.send_frozen": True,
     "model.find_ids": False,
+    "train.all_kernels": False,
 }
 """By dotted key, the settings that came after format 1, with the values that its runs had."""
 _RECORDS = "run.json", "zoo.json", "runs/*/*/run.json", "*/runs/*/*/run.json"

@@ -202,6 +202,12 @@ class Model:
             return generator_states() != before
 
     @cached_property
+    def attends(self) -> bool:
+        """Whether it has PyTorch's attention layer, with dropout."""
+        layers = self.layers().values()
+        return any(isinstance(each, nn.MultiheadAttention) and each.dropout for each in layers)
+
+    @cached_property
     def feature_shape(self) -> tuple[int, ...]:
         """Of one sample's input to the head."""
         network, inputs = self.build(), list[Tensor]()

@@ -136,7 +136,7 @@ class ReferenceTrainer:
         # Nothing that one client leaves in the module may reach the next.
         if other_state(self._module, self._tensors) != self._state:
             self._build()
-        self._training = None
+        self._training, self._attends = None, order.train.all_kernels and self._model.attends
         for name, tensor in self._tensors.items():
             if name not in self._model.frozen:
                 tensor.detach().copy_(given.get(name, self._start[name]))
@@ -214,7 +214,7 @@ class ReferenceTrainer:
         features: list[Tensor] = []
         with ExitStack() as stack:
             if call.training and (self._draws or call.part):
-                stack.enter_context(KeyedDropout(noise))
+                stack.enter_context(KeyedDropout(noise, self._attends))
             for path in self._model.batch_norms if len(tensors_in(inputs)[0]) == 1 else ():
                 stack.enter_context(self._on_running_statistics(self._module.get_submodule(path)))
             if call.features:

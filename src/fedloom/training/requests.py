@@ -54,6 +54,8 @@ class TrainSettings(Settings):
     """stacked is vectorised or compiled wherever it can be. reference is a plain PyTorch loop."""
     kernels: bool = True
     """If false, the vectorised trainer uses PyTorch's operators alone."""
+    all_kernels: bool = True
+    """If false, only the layers that had kernels in the first release use them, as its runs did."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

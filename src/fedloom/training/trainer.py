@@ -101,6 +101,10 @@ class Trainer:
             raise Unsupported(vectorised)
         if train.micro_batch_size:
             raise Unsupported("train.micro_batch_size is set")
+        if self._model.attends and (order.private or not (train.kernels and train.all_kernels)):
+            raise Unsupported(
+                "attention's dropout is vectorised only with all kernels and no DP-SGD"
+            )
         shapes = start | fit.weights | start
         for name, tensor in (pair for tree in tensors_of(fit).values() for pair in tree.items()):
             like = shapes.get(name, tensor)
@@ -111,10 +115,10 @@ class Trainer:
         width = vectorised.width(train)
         reason = self._against_compiling(order)
         if not reason:
-            layout = Layout(vectorised.whole.traced)
+            layout = Layout(vectorised.whole.traced, self._model.initial, train.all_kernels)
             if layout.suits(train.batch_size):
                 if train.batch_size not in self._compiled:
-                    parts = self._model, self._task, layout.layers(train.batch_size)
+                    parts = self._model, self._task, layout
                     self._compiled[train.batch_size] = CompiledTrainer(*parts, train.batch_size)
                 return Plan("compiled", width, "")
         # Where a step fills a core, only an unusual request is worth a dry run.

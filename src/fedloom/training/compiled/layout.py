@@ -1,7 +1,7 @@
 """Whether a traced network is one sequence of layers with kernels, and if so those layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,21 +10,27 @@ import torch
 from torch import nn
 
 from fedloom.training.compiled.layers import Convolution, Dense, Dropout, Layer, Transposition
+from fedloom.training.compiled.normalised import Activated, GroupNorm, RowNorm
 from fedloom.training.dropout import DROPOUT_FUNCTIONS, DROPOUT_LAYERS
 from fedloom.training.kernels.convolution import Shape
 from fedloom.training.kernels.operators import LANES, pays, shape_of
-from fedloom.training.vectorised.rewrites import RELUS, compiled_chains, kind_of
+from fedloom.training.kernels.stacked import groups_of
+from fedloom.training.vectorised.activations import activation_of
+from fedloom.training.vectorised.rewrites import RELUS, compiled_chains, feeds_group_norm, kind_of
 from fedloom.training.vectorised.tracing import Traced
 
 _RESHAPES = nn.Flatten, torch.flatten, "flatten", torch.reshape, "reshape", "view"
 _NOTHING = nn.Identity, "contiguous"
+_PASSING = (*_RESHAPES, *_NOTHING, *DROPOUT_LAYERS, *DROPOUT_FUNCTIONS)
 _LARGEST_BATCH = 128
 """Above this, a library's dense layers are quicker."""
 Maker = Callable[[Layer | None, int], Layer]
 
 
 class Layout:
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Traced, changing: Container[str], all_kernels: bool) -> None:
+        """``changing`` are the names that are not frozen."""
+        self._all, self._own = all_kernels, {i: n for i, n in traced.names.items() if n in changing}
         graph, self._root, self._shapes = traced.graph, traced.root, traced.shapes
         self._by_id = {id(t): traced.names[id(t)] for t in self._root.parameters()}
         chains = compiled_chains(graph, self._root)
@@ -72,13 +78,17 @@ class Layout:
             self._names += filter(None, names)
         if kind is nn.Conv2d and node in self._fused and len(before) == 3 and not self._rectified:
             chain, ending = self._fused[node]
-            self._convolutions.append(shape := shape_of(layer, ending, before[1:]))
+            stays = feeds_group_norm(chain[-1], self._root)
+            self._convolutions.append(shape := shape_of(layer, ending, before[1:], stays))
             self._turn(before, to_last=True)
             self._makers.append(partial(Convolution, names=names, s=shape))
             fits = before[0] == shape.inputs
             return len(chain) * (fits and self._shapes[chain[-1]] == (shape.outputs, *shape.result))
         if kind is nn.Linear and layer.weight.shape == (*after, *before):
-            relu = self._rectified = bool(nodes[1:]) and kind_of(nodes[1], self._root) in RELUS
+            # The next dense layer undoes a fused ReLU's gradient, so none other may come between.
+            kinds = [kind_of(each, self._root) for each in nodes[1:]]
+            reader = next((each for each in kinds[1:] if each not in _PASSING), None)
+            relu = self._rectified = reader is nn.Linear and kinds[0] in RELUS
             self._turn(before, to_last=False)
             self._makers.append(partial(Dense, names=names, sizes=(*before, *after), relu=relu))
             return 1 + relu
@@ -92,7 +102,39 @@ class Layout:
                 self._makers.append(lambda layer, _: Dropout(layer, before, axes, p))  # type: ignore[arg-type]
             return 1
         reshapes = kind in _RESHAPES and math.prod(before) == math.prod(after)
-        return int(reshapes or kind in _NOTHING)
+        if reshapes or kind in _NOTHING:
+            return 1
+        return self._take_further(node, layer, before) if self._all and not self._rectified else 0
+
+    def _take_further(self, node: Any, layer: Any, shape: tuple[int, ...]) -> int:
+        """An activation function or a normalisation."""
+        if function := activation_of(node, self._root):
+            self._makers.append(partial(Activated, kind=function, values=math.prod(shape)))
+            return int(len(self._makers) > 1)
+        kind, running = type(layer), list[Any]()
+        if kind is nn.BatchNorm1d and kind_of(node, self._root):
+            running = [self._own.get(id(t)) for t in (layer.running_mean, layer.running_var)]
+        elif kind not in (nn.LayerNorm, nn.GroupNorm) or node.args[1:] or node.kwargs:
+            return 0
+        names: Any = *(self._by_id.get(id(t)) for t in (layer.weight, layer.bias)), *running
+        if None in names or not isinstance(layer.eps, float):
+            return 0
+        self._names += names[:2]
+        if kind is nn.GroupNorm:
+            chain, ending = self._fused.get(node, ((), ""))
+            if not chain or not (groups := groups_of(layer, ending, shape)):
+                return 0
+            self._turn(shape, to_last=True)
+            self._makers.append(partial(GroupNorm, names=names, s=groups))
+            return len(chain)
+        sizes = {t.shape for t in layer.state_dict().values() if t.is_floating_point()}
+        if len(shape) != 1 or sizes != {shape}:
+            return 0
+        self._turn(shape, to_last=False)
+        momentum = layer.momentum if running and layer.training else None
+        terms = {"features": shape[0], "eps": layer.eps, "momentum": momentum}
+        self._makers.append(partial(RowNorm, names=names, **terms))
+        return 1
 
     def _turn(self, shape: tuple[int, ...], to_last: bool) -> None:
         if self._samples_last != to_last:

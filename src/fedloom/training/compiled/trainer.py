@@ -16,7 +16,8 @@ from fedloom.models.model import Model
 from fedloom.tasks.task import Task
 from fedloom.training.bound import Noise
 from fedloom.training.compiled.feeding import Feeder
-from fedloom.training.compiled.layers import Dropout, Layer, Setting
+from fedloom.training.compiled.layers import Dropout, Setting
+from fedloom.training.compiled.layout import Layout
 from fedloom.training.dropout import dropout_mask
 from fedloom.training.kernels import elementwise, optimisers
 from fedloom.training.kernels.operators import LANES
@@ -35,11 +36,13 @@ Rules = tuple[tuple[str, Rule], ...]
 
 
 class CompiledTrainer:
-    def __init__(self, model: Model, task: Task, layers: list[Layer], batch_size: int) -> None:
+    def __init__(self, model: Model, task: Task, layout: Layout, batch_size: int) -> None:
         self._model, self._task, self._batch_size = model, task, batch_size
-        self._layers = layers
+        # With BatchNorm, a lone last sample joins the batch before it.
+        room = batch_size + bool(model.batch_norms)
+        self._layers = layers = layout.layers(room)
         self._dropouts = [layer for layer in layers if isinstance(layer, Dropout)]
-        outputs = batch_size * task.outputs
+        outputs = room * task.outputs
         widest = max([outputs, *(len(layer.y) for layer in self._dropouts)])
         self._ahead = steps = max(1, _READ_AHEAD // widest)
         # The memory of a tree that no request uses is never touched.
@@ -48,7 +51,7 @@ class CompiledTrainer:
         }
         self._stored["weights"] |= model.frozen.map(lambda t: _as_stored(t).contiguous())
         self._trees = {tree: stored.map(_as_named) for tree, stored in self._stored.items()}
-        self._feeder = Feeder(model.shape, batch_size, steps)
+        self._feeder = Feeder(model.shape, room, steps)
         self._targets, self._logits = torch.zeros(2, steps, outputs)
         self._factors = torch.zeros(steps, 7)
         """The optimiser's, and then what the gradients of dense layers are multiplied by."""

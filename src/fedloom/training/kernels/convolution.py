@@ -33,6 +33,8 @@ class Shape:
     padding: tuple[int, ...]
     stride: tuple[int, ...]
     ending: Ending
+    stays: bool = False
+    """Whether the next layer has a kernel only if the samples stay last."""
 
     @cached_property
     def padded(self) -> tuple[int, ...]:
@@ -56,7 +58,7 @@ class Shape:
     def is_tiled(self) -> bool:
         """Whether Winograd's method saves more products than its transforms cost."""
         plain = (self.kernel, self.stride) == ((3, 3), (1, 1))
-        sized = all(10 <= side <= 64 for side in self.convolved)
+        sized = all(10 - 2 * self.stays <= side <= 64 for side in self.convolved)
         return plain and sized and min(self.inputs, self.outputs) >= 16
 
     @cached_property
@@ -228,7 +230,7 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
     return code.compile()
 
 
-def routed(code: Code, s: Shape, gradient: Value, corner: Value) -> list[Value]:
+def routed(code: Code, s: Any, gradient: Value, corner: Value) -> list[Value]:
     if not s.ending:
         return [gradient]
     won = (code.emit.icmp_unsigned("==", corner, code.bytes_of(n)) for n in range(s.window**2))

@@ -59,6 +59,23 @@ def masking_kernel(lanes: int) -> Kernel:
 
 
 @cache
+def dropping_kernel(lanes: int, least: int, kept: float) -> Kernel:
+    """Dropout, by 16 random bits for each value."""
+    code = Code(lanes, numbers=1, arrays=3)
+    x, bits, y = (
+        code.vectors(code.numbers),
+        code.halves(code.numbers, lanes),
+        code.vectors(code.numbers),
+    )
+    with code.loop(code.numbers[0]) as n:
+        keeps = code.emit.fcmp_ordered(">=", bits.run((n, 0), lanes), code.constant(least))
+        y[(n,)] = code.emit.fmul(
+            x[(n,)], code.emit.select(keeps, code.constant(1 / kept), code.zero)
+        )
+    return code.compile()
+
+
+@cache
 def slope_kernel(lanes: int, outputs: int, exclusive: bool) -> Kernel:
     """Keeps a copy of the logits, and writes their softmax, or else sigmoid, minus the targets."""
     code = Code(lanes, numbers=1, arrays=4)

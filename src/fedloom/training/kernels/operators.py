@@ -33,8 +33,11 @@ _shape = cache(Shape)
 
 def suits(layer: Any) -> bool:
     """Whether a layer that has a rule also has a kernel. Sizes come from its real tensors."""
-    if not LANES or type(layer) not in (nn.Conv2d, nn.BatchNorm2d):
+    if not LANES or type(layer) not in (nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm):
         return False
+    if type(layer) is nn.GroupNorm:
+        affine = all(isinstance(t, Tensor) and t.is_cpu for t in (layer.weight, layer.bias))
+        return affine and isinstance(layer.eps, float) and layer.eps > 0
     if type(layer) is nn.BatchNorm2d:
         return all(isinstance(t := getattr(layer, n), Tensor) and t.is_cpu for n in _BATCH_NORM)
     return bool(
@@ -55,7 +58,7 @@ def has_samples_last(x: Tensor) -> bool:
     return x.ndim == 5 and x.shape[1] > 1 and x.stride(1) == 1 and x.movedim(1, -1).is_contiguous()
 
 
-def _samples_last(x: Tensor) -> Tensor:
+def samples_last(x: Tensor) -> Tensor:
     """``x.movedim(1, -1).contiguous()``, which PyTorch would copy a number at a time."""
     if not x.is_contiguous() or x.shape[1] == 1 or not x.numel():
         return x.movedim(1, -1).contiguous()
@@ -66,10 +69,14 @@ def _samples_last(x: Tensor) -> Tensor:
     return turned
 
 
-def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -> Tensor | None:
+def convolve(
+    layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor], stays: bool = False
+) -> Tensor | None:
     if x.ndim != 5 or not x.shape[1]:
         return None
-    if not pays(shape := shape_of(layer, ending, x.shape[3:]), x.shape[1], has_samples_last(x)):
+    if not pays(
+        shape := shape_of(layer, ending, x.shape[3:], stays), x.shape[1], has_samples_last(x)
+    ):
         return None
     weight = own["weight"]
     bias = own["bias"] if "bias" in own else weight.new_zeros(weight.shape[:2])
@@ -81,24 +88,27 @@ def convolve(layer: Any, ending: Ending, x: Tensor, own: Mapping[str, Tensor]) -
     return y
 
 
-def shape_of(layer: Any, ending: Ending, size: tuple[int, ...]) -> Shape:
+def shape_of(layer: Any, ending: Ending, size: tuple[int, ...], stays: bool = False) -> Shape:
     outputs, inputs, *kernel = layer.weight.shape
     options = tuple(kernel), layer.padding, layer.stride
-    return _shape(LANES, inputs, outputs, tuple(size), *options, ending)
+    return _shape(LANES, inputs, outputs, tuple(size), *options, ending, stays)
 
 
 def kernels_for(s: Shape) -> Any:
     return tiled if s.is_tiled else convolution
 
 
-def pays(s: Shape, samples: int, samples_last: bool) -> bool:
-    """Above 32 channels the library is quicker, except where pooling shrinks what is written."""
+def pays(s: Shape, samples: int, in_order: bool) -> bool:
+    """Above 32 channels the library is quicker, except where pooling shrinks what is written.
+
+    ``in_order`` says that the samples are last in the input.
+    """
     fewer, more = sorted((s.inputs, s.outputs))
     if fewer < 16:
-        return s.ending == "pool" or more <= 32
+        return s.stays or s.ending == "pool" or more <= 32
     fills_lanes = samples > 0.55 * LANES * math.ceil(samples / LANES)
     small = math.prod(s.size) <= 64
-    return fills_lanes and samples_last and (more <= 32 or small or s.ending == "pool")
+    return fills_lanes and in_order and (s.stays or more <= 32 or small or s.ending == "pool")
 
 
 def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor | None:
@@ -209,7 +219,7 @@ class _Convolution(torch.autograd.Function):
         winner = x.new_empty(
             room * bool(s.ending), s.outputs, *s.result, s.lanes, dtype=torch.uint8
         )
-        arrays = _samples_last(x), weight, bias.contiguous(), y, planes, winner
+        arrays = samples_last(x), weight, bias.contiguous(), y, planes, winner
         scratch = map(x.new_empty, kernels_for(s).scratch(s, counts[2], False))
         kernels_for(s).forward_kernel(s)(*counts, room, *arrays, *scratch)
         ctx.shape, ctx.counts = s, counts
@@ -224,7 +234,7 @@ class _Convolution(torch.autograd.Function):
         scratch = map(dy.new_empty, kernels_for(s).scratch(s, blocks, True))
         dx = dy.new_empty(clients * to_input, s.inputs, *s.size, samples)
         dweight, dbias = torch.zeros_like(weight), dy.new_zeros(clients, s.outputs)
-        arrays = _samples_last(dy), dx, dweight, dbias, *scratch
+        arrays = samples_last(dy), dx, dweight, dbias, *scratch
         kernels_for(s).backward_kernel(s, to_input)(*ctx.counts, *ctx.saved_tensors, *arrays)
         return dx.movedim(-1, 1) if to_input else None, dweight.movedim(-1, 2), dbias, None
 
@@ -252,7 +262,7 @@ class _Normalisation(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *by_channel = ctx.saved_tensors
         dx, (level, slope) = x.new_empty(x.shape), x.new_empty(2, *x.shape[:2]).unbind()
-        arrays = x, _samples_last(dy), dx, *by_channel, level, slope
+        arrays = x, samples_last(dy), dx, *by_channel, level, slope
         normalisation.backward_kernel(LANES, ctx.relu)(*ctx.extent, *arrays)
         count = ctx.extent[1]
         dweight = slope * by_channel[3].sqrt() * count

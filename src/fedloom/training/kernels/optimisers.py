@@ -9,8 +9,6 @@ from fedloom.training.kernels.vectors import Code
 from fedloom.training.requests import TrainSettings
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
-_NEGLIGIBLE = 1e-30
-"""A dead unit's moment decays for ever, and arithmetic on subnormal numbers is very slow."""
 
 
 class Rule(NamedTuple):
@@ -75,9 +73,8 @@ def step_kernel(lanes: int, rule: Rule, clears: bool) -> Kernel:
                 move = code.fused(
                     first.load(*at), constant(BETAS[0]) if rule.adam else momentum, move
                 )
-                size = code.intrinsic("fabs", move.type, [move])
-                negligible = emit.fcmp_ordered("<", size, constant(_NEGLIGIBLE))
-                first.store(*at, move := emit.select(negligible, code.zero, move))
+                # A dead unit's moment decays for ever.
+                first.store(*at, move := code.flushed(move))
             if rule.adam:
                 root = code.intrinsic("sqrt", move.type, [square])
                 move = emit.fdiv(move, code.fused(root, correction, constant(EPSILON)))

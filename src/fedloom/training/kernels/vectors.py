@@ -165,6 +165,10 @@ class Code:
     def floats(self, *shape: Any) -> Array:
         return Array(self, self._next(torch.float32, 1, shape), _FLOAT, shape)
 
+    def halves(self, *shape: Any) -> Array:
+        """16 bits each, which `Array.run` reads with no sign."""
+        return Array(self, self._next(torch.int16, 1, shape), ir.IntType(16), shape)
+
     def integers(self, *shape: Any) -> Array:
         return Array(self, self._next(torch.int64, 1, shape), _INDEX, shape)
 
@@ -208,6 +212,29 @@ class Code:
 
     def constant(self, number: float) -> Value:
         return self._vector([number] * self.lanes)
+
+    def as_floats(self, number: Value) -> Value:
+        """A whole number in every lane."""
+        return self.spread(self.emit.sitofp(number, _FLOAT))
+
+    def first_lane(self, vector: Value) -> Value:
+        return self.emit.extract_element(vector, _WORD(0))
+
+    def as_exponent(self, vector: Value) -> Value:
+        """The powers of two whose exponent bits are these floats' last bits."""
+        words = ir.VectorType(_WORD, self.lanes)
+        shifted = self.emit.shl(self.emit.bitcast(vector, words), words([23] * self.lanes))
+        return self.emit.bitcast(shifted, self._vector)
+
+    def inverse_deviation(self, variance: Value, eps: float) -> Value:
+        variance = self.emit.fadd(variance, self.constant(eps))
+        return self.emit.fdiv(self.constant(1), self.intrinsic("sqrt", self._vector, [variance]))
+
+    def flushed(self, values: Value) -> Value:
+        """With zero for what has all but vanished: arithmetic on subnormal numbers is very slow."""
+        size = self.intrinsic("fabs", self._vector, [values])
+        negligible = self.emit.fcmp_ordered("<", size, self.constant(1e-30))
+        return self.emit.select(negligible, self.zero, values)
 
     def alive(self, values: Value) -> Value:
         """Where ReLU passes a value on, as it does NaN."""

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from torch import Tensor, nn
 
 from fedloom.models.state import tensors_by_name
 from fedloom.training.bound import Distribution, Noise
-from fedloom.training.dropout import DROPOUT_FUNCTIONS, DROPOUT_LAYERS, dropout
+from fedloom.training.dropout import DROPOUT_FUNCTIONS, DROPOUT_LAYERS, dropout, in_bits
 from fedloom.training.kernels.operators import convolve_wide, has_samples_last, product
+from fedloom.training.kernels.stacked import drop, droppable
 from fedloom.training.order import map_tensors, tensors_in, with_tensors
 
 _VECTOR = 16
@@ -40,6 +42,9 @@ class Pass:
     """The addresses of the frozen weights, which all clients read in one place."""
     alike: bool = False
     """Whether the clients are one client's samples, and so have the same taped weights."""
+    all_kernels: bool = False
+    attends: bool = False
+    """As `KeyedDropout` is told."""
 
     @property
     def clients(self) -> int:
@@ -48,7 +53,8 @@ class Pass:
     def draw(self, distribution: Distribution, shape: Sequence[int]) -> Tensor:
         # A lone client stands in its stack twice, and must draw once.
         drawn = {noise: noise(distribution, shape) for noise in dict.fromkeys(self.noises)}
-        return torch.stack([drawn[noise] for noise in self.noises])
+        each = [drawn[noise] for noise in self.noises]
+        return torch.stack(each) if each[1:] else each[0][None]
 
 
 def client_by_client(function: Callable[..., Any], stack: Pass, *args: Any, **kwargs: Any) -> Any:
@@ -190,6 +196,17 @@ def batch_norm(layer: Any, stack: Pass, x: Tensor, tensors: Mapping[str, Tensor]
     return unmerged(y.view(last.shape).movedim(-1, 1), stack.clients)
 
 
+def group_norm(layer: Any, stack: Pass, x: Tensor, own: Mapping[str, Tensor]) -> Tensor:
+    weight, bias = own.get("weight"), own.get("bias")
+    if not stack.alike or weight is None or bias is None:
+        return client_by_client(F.group_norm, stack, x, layer.num_groups, weight, bias, layer.eps)  # type: ignore[no-any-return]
+    shape = stack.clients, 1, -1, *[1] * (x.ndim - 3)
+    normal = F.group_norm(x.flatten(0, 1).contiguous(), layer.num_groups, eps=layer.eps).view(
+        x.shape
+    )
+    return torch.addcmul(bias.reshape(shape), normal, weight.reshape(shape))
+
+
 def elementwise(function: Callable[..., Any], stack: Pass, *args: Any, **kwargs: Any) -> Any:
     if len({tensor.shape for tensor in tensors_in((args, kwargs))}) != 1:
         # The gradient of a broadcast is a sum, whose order would follow the stack's layout.
@@ -209,7 +226,10 @@ def keyed_dropout(
     training: bool = True,
     inplace: bool = False,
 ) -> Tensor:
-    return dropout(stack.draw, axes, input.shape[1:], input, p, training)
+    shape = input.shape[1:]
+    if stack.attends and training and 0 < p < 0.99 and not axes and droppable(input):
+        return drop(input, stack.draw("bits", shape), *in_bits(p))
+    return dropout(stack.draw, axes, shape, input, p, training, quick=stack.attends)
 
 
 def flatten(stack: Pass, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -236,9 +256,20 @@ def attribute(stack: Pass, value: Any, name: str) -> Any:
 
 
 def item(stack: Pass, value: Any, index: Any) -> Any:
-    if isinstance(value, Tensor):
-        return client_by_client(operator.getitem, stack, value, index)
-    return value[index]
+    if not isinstance(value, Tensor):
+        return value[index]
+    parts = index if isinstance(index, tuple) else (index,)
+    if stack.all_kernels and all(
+        type(each) in (int, slice, NoneType, EllipsisType) for each in parts
+    ):
+        return value[:, *parts].contiguous()
+    return client_by_client(operator.getitem, stack, value, index)
+
+
+def transpose(stack: Pass, input: Tensor, dim0: int, dim1: int) -> Any:
+    if stack.all_kernels and input.ndim > 1:
+        return input.transpose(_axis(dim0), _axis(dim1)).contiguous()
+    return client_by_client(torch.transpose, stack, input, dim0, dim1)
 
 
 def _axis(axis: int) -> int:
@@ -263,6 +294,7 @@ FUNCTIONS: dict[Any, Rule] = {
     **dict.fromkeys([F.relu, torch.relu, "relu"], relu),
     **dict.fromkeys([torch.flatten, "flatten"], flatten),
     **dict.fromkeys([torch.reshape, "reshape", "view"], reshape),
+    **dict.fromkeys([torch.transpose, "transpose"], transpose),
     F.linear: dense,
     torch.cat: concatenate,
     "size": size,
@@ -293,6 +325,8 @@ def layer_rule(layer: Any) -> LayerRule | None:
         if layer.track_running_stats != (layer.running_mean is not None):
             return None
         return partial(batch_norm, layer)
+    if kind is nn.GroupNorm:
+        return partial(group_norm, layer)
     if kind in _POOL_LAYERS:
         return lambda stack, x, _: pooling(layer.forward, _POOL_LAYERS[kind], stack, x)
     if kind in DROPOUT_LAYERS:

@@ -16,10 +16,13 @@ from fedloom.training.bound import Noise
 from fedloom.training.dropout import KeyedDropout
 from fedloom.training.kernels.convolution import Ending
 from fedloom.training.kernels.operators import convolve, normalise
+from fedloom.training.kernels.stacked import activate, group_norm
 from fedloom.training.order import map_tensors, tensors_in
 from fedloom.training.plan import Unsupported, or_unsupported
+from fedloom.training.vectorised.activations import activation_of
 from fedloom.training.vectorised.layers import FUNCTIONS, Pass, client_by_client, layer_rule
-from fedloom.training.vectorised.rewrites import compiled_chains, pool_before_relu
+from fedloom.training.vectorised.rewrites import compiled_chains, feeds_group_norm, pool_before_relu
+from fedloom.training.vectorised.sequences import RULES, SEQUENCES
 from fedloom.training.vectorised.tracing import SAMPLES, function_of, trace
 from fedloom.weights import Weights
 
@@ -34,6 +37,7 @@ class Program:
 
     def __init__(self, model: Model, part: str, training: bool, like: list[Tensor]) -> None:
         self._features: fx.Node | None = None
+        self._attends = model.attends
         self._spent: dict[fx.Node, list[fx.Node]] = {}
         self._sources: dict[fx.Node, fx.Node] = {}
         """For the last node of fused layers, the first."""
@@ -57,6 +61,7 @@ class Program:
         self.frozen = frozenset(tensor.data_ptr() for tensor in shared.values())
         chains = list(compiled_chains(self.traced.graph, self._root))
         self.is_compiled = bool(chains)
+        self.has_sequences = any(type(each) in SEQUENCES for each in self._root.modules())
         for chain, ending in chains:
             self._fuse(chain, ending)
         self._find_last_uses()
@@ -105,7 +110,17 @@ class Program:
             if node.op == "output":
                 self._output = node.args[0]
             elif node not in self._inputs:
-                self._operations[node] = self._operation(node)
+                self._operations[node] = self._with_kernel(node, self._operation(node))
+
+    def _with_kernel(self, node: fx.Node, plain: Operation) -> Operation:
+        if (kind := activation_of(node, self._root)) is None or kind.name == "relu":
+            return plain
+
+        def operation(stack: Pass, weights: Stacked, args: Any, kwargs: Any) -> Any:
+            fast = activate(kind, args[0]) if stack.all_kernels else None
+            return plain(stack, weights, args, kwargs) if fast is None else fast
+
+        return operation
 
     def _operation(self, node: Any) -> Operation:
         if node.op == "placeholder":
@@ -132,6 +147,8 @@ class Program:
         if any(True for _ in layer.buffers()):
             raise Unsupported(f"the model's layer '{node.target}' keeps statistics of its own")
 
+        whole: Any = RULES.get(type(layer))
+
         def alone(own: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
             return (
                 functional_call(layer, own, args, dict(kwargs)) if own else layer(*args, **kwargs)
@@ -139,20 +156,30 @@ class Program:
 
         def operation(stack: Pass, weights: Stacked, args: Any, kwargs: Any) -> Any:
             own = {name: self._stacked(t, stack, weights) for name, t in tensors.items()}
-            return client_by_client(alone, stack, own, args, kwargs)
+            sure = whole and stack.all_kernels and len(args) == 1 and not kwargs
+            fast = whole(layer, stack, args[0], own) if sure and torch.is_tensor(args[0]) else None
+            return client_by_client(alone, stack, own, args, kwargs) if fast is None else fast
 
         return operation
 
     def _fuse(self, chain: list[fx.Node], ending: Ending) -> None:
         layer = self._root.get_submodule(str(chain[0].target))
-        kernel = convolve if type(layer) is nn.Conv2d else normalise
+        stays = feeds_group_norm(chain[-1], self._root)
+
+        def kernel(stack: Pass, *arguments: Any) -> Tensor | None:
+            if type(layer) is nn.Conv2d:
+                return convolve(*arguments, stays=stays and stack.all_kernels)  # type: ignore[misc]
+            if type(layer) is nn.GroupNorm:
+                return group_norm(*arguments) if stack.all_kernels else None
+            return normalise(*arguments)
+
         floats = {name: t for name, t in tensors_by_name(layer).items() if t.is_floating_point()}
         plain = [(self._operations[node], node.args[1:], node.kwargs) for node in chain]
 
         def operation(stack: Pass, weights: Stacked, args: Any, _: Any) -> Any:
             own = {name: self._stacked(t, stack, weights) for name, t in floats.items()}
             fused = stack.kernels and not stack.alike
-            if (x := kernel(layer, ending, args[0], own) if fused else None) is None:
+            if (x := kernel(stack, layer, ending, args[0], own) if fused else None) is None:
                 x = args[0]
                 for each, options, keywords in plain:
                     x = each(stack, weights, (x, *options), keywords)
@@ -181,10 +208,14 @@ class Program:
             for name, tensor in own.items()
         }
         noises = [Noise(Key(), inputs[0].device) for _ in range(2)]
-        values = self._evaluate(Pass(noises[:1]), weights, [x.clone()[None] for x in inputs])
+        values = self._evaluate(
+            Pass(noises[:1], all_kernels=True, attends=self._attends),
+            weights,
+            [x.clone()[None] for x in inputs],
+        )
         self._measure(values)
         ours = fx.node.map_arg(self._output, values.__getitem__)
-        with KeyedDropout(noises[1]):
+        with KeyedDropout(noises[1], self._attends):
             theirs = network.get_submodule(part)(*inputs)
         after = tensors_by_name(network)
         for a, b in zip(_effects(ours, weights), _effects(theirs, after), strict=True):

@@ -32,16 +32,25 @@ def compiled_chains(graph: fx.Graph, root: nn.Module) -> Iterator[tuple[list[fx.
     """Each layer that has a kernel, with the pooling and ReLU that alone read its output."""
     for node in graph.nodes:
         kind = kind_of(node, root)
-        if kind in (nn.Conv2d, nn.BatchNorm2d) and suits(root.get_submodule(node.target)):
+        if kind in (nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm) and suits(
+            root.get_submodule(node.target)
+        ):
             second = _only_user(node)
             third = second and _only_user(second)
-            pools = kind is nn.Conv2d and second and _halves(second, root)
+            pools = kind is not nn.BatchNorm2d and second and _halves(second, root)
             if pools and second and third and kind_of(third, root) in RELUS:
                 yield [node, second, third], "pool"
             elif second and kind_of(second, root) in RELUS:
                 yield [node, second], "relu"
             else:
                 yield [node], ""
+
+
+def feeds_group_norm(node: fx.Node, root: nn.Module) -> bool:
+    user: Any = _only_user(node)
+    return bool(
+        user and kind_of(user, root) is nn.GroupNorm and suits(root.get_submodule(user.target))
+    )
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:

@@ -248,7 +248,7 @@ def _autograd_graph(
     for tensor in network.parameters():
         tensor.requires_grad_(tensor.is_floating_point())
     inputs = [x.detach().requires_grad_(x.is_floating_point()).clone() for x in inputs]
-    with KeyedDropout(Noise(Key(), inputs[0].device)), _Calls() as calls:
+    with KeyedDropout(Noise(Key(), inputs[0].device), attention=True), _Calls() as calls:
         output = run(*inputs)
     found: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
     places, links = {each: n for n, each in enumerate(found)}, []

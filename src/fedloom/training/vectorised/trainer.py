@@ -63,6 +63,9 @@ class VectorisedTrainer:
         reduced = train.precision != "float32"
         if on_cpu and (reduced or self.whole.work * batch_size >= _FILLS_A_CORE):
             return 1
+        # A sequence's steps write so much that a wider stack would not stay in the cache.
+        if on_cpu and self.whole.has_sequences and train.kernels and train.all_kernels:
+            return int(__import__("os").environ.get("W", 4))
         # Of the frozen weights, only a convolution's are repeated for a stack, during its step.
         repeated = [tensor for tensor in self._model.frozen.values() if tensor.ndim > 2]
         weights = sum(tensor.numel() for tensor in (*self._model.initial.values(), *repeated))
@@ -133,7 +136,10 @@ class VectorisedTrainer:
         program = self._program(Call(part, training=False), [self._model.probe(1)])
         if not (program.is_compiled and self._treats_samples_apart(part)):
             raise Unsupported("the kernels would gain nothing")
-        prefix, alone = f"{part}." * bool(part), Pass([Noise(Key(), self._device)])
+        prefix, alone = (
+            f"{part}." * bool(part),
+            Pass([Noise(Key(), self._device)], all_kernels=True),
+        )
         own = {prefix + name: tensor[None] for name, tensor in weights.items()}
         return lambda x: torch.cat([program(alone, own, (r[None],))[0] for r in x.split(_CACHED)])
 
@@ -155,8 +161,11 @@ class VectorisedTrainer:
         taped = {} if fit.ascent else part.to_tape()
         if (fit.loss is not None or fit.ascent) and self.whole.traced.changes_input:
             raise Unsupported("the model changes its input in place")
+        train = part.train
+        every = train.kernels and train.all_kernels
+        options: Any = {"all_kernels": every, "attends": every and self._model.attends}
         for x, y in batches:
-            forward = Pass(noises, part.train.kernels, taped, frozen=self.whole.frozen)
+            forward = Pass(noises, train.kernels, taped, frozen=self.whole.frozen, **options)
             losses = reported = self._losses(fit, part, part.weights, forward, x, y)
             if fit.ascent:
                 uphill = part.uphill(losses, forward, fit.ascent)
