@@ -9,12 +9,18 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fedloom.data.dataset import Split
+from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.keys import Key
+from fedloom.tasks.classification import MultiLabel
 from fedloom.training.bound import Noise
 from fedloom.training.compiled import feeding, layers, layout, normalised, trainer
 from fedloom.training.dropout import KeyedDropout
 from fedloom.training.kernels import operators, stacked
 from fedloom.training.kernels.activations import Activation
+from fedloom.training.order import Order, Sampling
+from fedloom.training.requests import Fit, TrainSettings
 
 pytestmark = pytest.mark.skipif(not operators.LANES, reason="needs AVX2 or AVX-512")
 LANES = st.sampled_from([8, 16])
@@ -218,3 +224,36 @@ def test_attentions_dropout_keeps_the_right_share_and_is_pytorchs_where_asked():
         bench.trainer.used.clear()
         bench.fit([0], train)
         assert list(bench.trainer.used) == ["reference"]
+
+
+def small_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 16, 3, bias=False), nn.ReLU(), nn.Flatten(), nn.Linear(64, 9), nn.Tanh()),
+        nn.Linear(9, 3),
+    )
+
+
+def perceptron():
+    return nn.Sequential(nn.Flatten(), nn.Linear(128, 21, bias=False), nn.ReLU(), nn.Linear(21, 3))
+
+
+@pytest.mark.parametrize("build", [small_cnn, perceptron])
+@pytest.mark.parametrize("task", [None, MultiLabel(3)], ids=["one label", "several"])
+@pytest.mark.parametrize("moving", [None, slice(0, None, 2), slice(-2, None)], ids=str)
+def test_compiled_clipping_is_that_of_one_sample_at_a_time(build, task, moving):
+    """Some samples are not finite, and the batches need one piece, or two of other sizes."""
+    bench = Bench((2, 8, 8), build, task, sizes=(150, 11))
+    names = moving and tuple(bench.model.initial)[moving]
+    for data in bench.data:
+        x = data.x.numpy() * np.geomspace(0.01, 30, len(data), dtype="f").reshape(-1, 1, 1, 1)
+        x[3, 0, 0, 0], x[5, 1, 4, 4] = np.nan, np.inf
+        data = Samples.of(Split(x, data.y.numpy()), Schema(classes=tuple("abc")))
+        fit, results = Fit(bench.model.initial, data, trainable=names), {}
+        private = Sampling(clip=1.5, noise=0.01, rate=0.6, steps=3)
+        for name in "stacked", "reference":
+            bench.trainer.used.clear()
+            order = Order(fit, TrainSettings(lr=0.3, trainer=name), Key(), private=private)
+            results[name] = bench.trainer.serve([order])[0].weights
+            assert list(bench.trainer.used) == ["compiled" if name == "stacked" else name]
+        torch.testing.assert_close(*results.values(), rtol=1e-4, atol=2e-6)

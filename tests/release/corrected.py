@@ -37,6 +37,7 @@ NEW_RUNS = {
     "table-with-id": "With data.id, a row's side of the test split follows its id, so that "
     "sorting the table or adding a row moves no other row.",
     "one-hot": "One-hot labels are a single-label task. As a multi-label task, noise scored 90%.",
+    "fedbn": "BatchNorm has a kernel, which rounds otherwise. train.all_kernels = false does not.",
 }
 """By case. A new run of it must differ from the release's."""
 

@@ -15,6 +15,7 @@ from fedloom.keys import Key, seeded
 from fedloom.models.model import Model
 from fedloom.models.state import generator_states, other_state
 from fedloom.tasks.task import Task
+from fedloom.training.compiled.clipping import MOST_AT_ONCE, CompiledClipping
 from fedloom.training.compiled.layout import Layout
 from fedloom.training.compiled.trainer import CompiledTrainer
 from fedloom.training.kernels.operators import suits
@@ -34,6 +35,7 @@ class Trainer:
         self._model, self._task, self._device = self._parts = model, task, device
         self._plans: dict[Hashable, Plan] = {}
         self._compiled: dict[int, CompiledTrainer] = {}
+        self._clipping: CompiledClipping | None = None
         self.used: dict[str, str] = {}
         """The backends that have run, each with the reason why no faster one did."""
 
@@ -115,8 +117,13 @@ class Trainer:
         width = vectorised.width(train)
         reason = self._against_compiling(order)
         if not reason:
-            layout = Layout(vectorised.whole.traced, self._model.initial, train.all_kernels)
-            if layout.suits(train.batch_size):
+            layout = Layout(
+                vectorised.whole.traced, self._model.initial, train.all_kernels, bool(order.private)
+            )
+            if order.private and layout.suits(MOST_AT_ONCE):
+                self._clipping = self._clipping or CompiledClipping(self._model, self._task, layout)
+                return Plan("compiled", width, "")
+            if not order.private and layout.suits(train.batch_size):
                 if train.batch_size not in self._compiled:
                     parts = self._model, self._task, layout
                     self._compiled[train.batch_size] = CompiledTrainer(*parts, train.batch_size)
@@ -141,7 +148,7 @@ class Trainer:
         known = all(name in model.initial for tree in tensors_of(fit).values() for name in tree)
         conditions = {
             "train.kernels is false": train.kernels,
-            "the kernels do not clip gradients": not (train.clip_norm or order.private),
+            "the kernels do not clip gradients": order.private or not train.clip_norm,
             "the kernels take one gradient in a step": not fit.ascent,
             "the kernels are for float32 on a CPU": train.precision == "float32"
             and self._device.type == "cpu",
@@ -155,6 +162,8 @@ class Trainer:
     def _fit(self, plan: Plan, orders: list[Order[Fit]]) -> list[Trained]:
         if plan.backend == "compiled":
             self.used["compiled"] = ""
+            if orders[0].private and (clipping := self._clipping):
+                return [self._private.fit_with(order, clipping.clipped_sum) for order in orders]
             return [self._compiled[order.train.batch_size].fit(order) for order in orders]
         if plan.backend == "vectorised" and not isinstance(self._vectorised, str):
             try:

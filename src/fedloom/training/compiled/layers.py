@@ -6,12 +6,12 @@ memory, and among dense layers they are first. A layer runs nothing: it lists it
 
 import math
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedloom.training.kernels import dense, elementwise
+from fedloom.training.kernels import clipping, convolution, dense, elementwise
 from fedloom.training.kernels.convolution import Shape
 from fedloom.training.kernels.operators import LANES, kernels_for
 from fedloom.training.kernels.schedule import Call, Moving
@@ -54,6 +54,15 @@ class Layer:
     def backward(self, on: Setting, x: Tensor, to_input: bool) -> list[Call]:
         raise NotImplementedError
 
+    def measure(self, on: Setting, x: Tensor, to_input: bool, squares: Tensor) -> list[Call]:
+        """For DP-SGD, in the place of `backward`: add to each sample's squared gradient norm."""
+        assert not self.weight
+        return self.backward(on, x, to_input)
+
+    def add_clipped(self, on: Setting, x: Tensor, shares: Tensor) -> list[Call]:
+        """Afterwards, add each sample's gradient times its share."""
+        return []
+
     def trained(self, on: Setting) -> list[str]:
         return [name for name in (self.weight, self.bias) if name and name in on.moving]
 
@@ -67,6 +76,41 @@ class Layer:
 
     def _own(self, tensors: Weights, spare: Tensor) -> tuple[Tensor, Tensor]:
         return tensors[self.weight or ""], tensors[self.bias] if self.bias else spare
+
+
+class InLanes(Layer):
+    """A layer that has the samples in the lanes, and so can keep each one's gradient."""
+
+    samples_last = True
+    _apart: tuple[Tensor, ...] = ()
+
+    def backward_apart(self, on: Setting, x: Tensor, to_input: bool, own: Any) -> list[Call]:
+        raise NotImplementedError
+
+    def measure(self, on: Setting, x: Tensor, to_input: bool, squares: Tensor) -> list[Call]:
+        if not self._apart:
+            weight = on.weights[self.weight or ""]
+            self._apart = tuple(torch.zeros(len(squares), n) for n in (weight.numel(), len(weight)))
+        calls = self.backward_apart(on, x, to_input, self._apart)
+        for _, own in self._moving(on):
+            calls.append((clipping.squares_kernel(LANES, own.shape[1]), on.blocks, own, squares))
+        return calls
+
+    def add_clipped(self, on: Setting, x: Tensor, shares: Tensor) -> list[Call]:
+        return [
+            (
+                clipping.weighted_kernel(LANES, own.shape[1]),
+                on.blocks,
+                own,
+                shares,
+                on.gradients[name],
+            )
+            for name, own in self._moving(on)
+        ]
+
+    def _moving(self, on: Setting) -> list[tuple[str, Tensor]]:
+        pairs = zip((self.weight, self.bias), self._apart, strict=True)
+        return [(name, own) for name, own in pairs if name and name in on.moving]
 
 
 class Dense(Layer):
@@ -100,13 +144,21 @@ class Dense(Layer):
             calls.append((kernel, on.samples, x, self.dy, *self._own(sums, self._waste), on.factor))
         return calls
 
+    def measure(self, on: Setting, x: Tensor, to_input: bool, squares: Tensor) -> list[Call]:
+        moves = (name in self.trained(on) for name in (self.weight, self.bias))
+        kernel = clipping.dense_squares_kernel(LANES, *self._sizes, *moves)
+        own = [(kernel, on.samples, x, self.dy, squares)] if self.trained(on) else []
+        return [*self.backward(on._replace(moving=()), x, to_input), *own]
+
+    def add_clipped(self, on: Setting, x: Tensor, shares: Tensor) -> list[Call]:
+        scaling = clipping.dense_scaling_kernel(LANES, *self._sizes), on.samples, x, self.dy, shares
+        return [scaling, *self.backward(on, x, False)] if self.trained(on) else []
+
     def stepped(self, on: Setting) -> list[str]:
         return [] if on.direct else self.trained(on)
 
 
-class Convolution(Layer):
-    samples_last = True
-
+class Convolution(InLanes):
     def __init__(
         self, before: Layer | None, batch: int, names: tuple[str, str | None], s: Shape
     ) -> None:
@@ -131,6 +183,19 @@ class Convolution(Layer):
         arrays = *self._kept, weight, self.dy, self._dx, *sums, *self._scratch
         kernel = self._kernels.backward_kernel(self._shape, to_input)
         return [(kernel, 1, on.samples, on.blocks, *arrays)]
+
+    def backward_apart(self, on: Setting, x: Tensor, to_input: bool, own: Any) -> list[Call]:
+        weight, _ = self._own(on.weights, self._no_bias)
+        arrays = *self._kept, weight, self.dy, self._dx, *own, *self._scratch
+        return [
+            (
+                convolution.backward_kernel(self._shape, to_input, True),
+                1,
+                on.samples,
+                on.blocks,
+                *arrays,
+            )
+        ]
 
 
 class Transposition(Layer):

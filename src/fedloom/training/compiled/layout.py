@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -28,8 +29,11 @@ Maker = Callable[[Layer | None, int], Layer]
 
 
 class Layout:
-    def __init__(self, traced: Traced, changing: Container[str], all_kernels: bool) -> None:
-        """``changing`` are the names that are not frozen."""
+    def __init__(
+        self, traced: Traced, changing: Container[str], all_kernels: bool, private: bool
+    ) -> None:
+        """``changing`` are the names that are not frozen. ``private`` is for DP-SGD."""
+        self._private = private
         self._all, self._own = all_kernels, {i: n for i, n in traced.names.items() if n in changing}
         graph, self._root, self._shapes = traced.graph, traced.root, traced.shapes
         self._by_id = {id(t): traced.names[id(t)] for t in self._root.parameters()}
@@ -79,7 +83,8 @@ class Layout:
         if kind is nn.Conv2d and node in self._fused and len(before) == 3 and not self._rectified:
             chain, ending = self._fused[node]
             stays = feeds_group_norm(chain[-1], self._root)
-            self._convolutions.append(shape := shape_of(layer, ending, before[1:], stays))
+            shape = replace(shape_of(layer, ending, before[1:], stays), direct=self._private)
+            self._convolutions.append(shape)
             self._turn(before, to_last=True)
             self._makers.append(partial(Convolution, names=names, s=shape))
             fits = before[0] == shape.inputs
@@ -128,7 +133,7 @@ class Layout:
             self._makers.append(partial(GroupNorm, names=names, s=groups))
             return len(chain)
         sizes = {t.shape for t in layer.state_dict().values() if t.is_floating_point()}
-        if len(shape) != 1 or sizes != {shape}:
+        if len(shape) != 1 or sizes != {shape} or self._private:
             return 0
         self._turn(shape, to_last=False)
         momentum = layer.momentum if running and layer.training else None

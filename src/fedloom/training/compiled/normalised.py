@@ -1,11 +1,12 @@
 """The compiled model's normalisations and activation functions."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedloom.training.compiled.layers import Layer, Setting
+from fedloom.training.compiled.layers import InLanes, Layer, Setting
 from fedloom.training.kernels import elementwise, groups, rows
 from fedloom.training.kernels.activations import Activation, activation_kernel
 from fedloom.training.kernels.groups import Groups
@@ -81,9 +82,7 @@ class RowNorm(_Normalised):
         return [(kernel, on.samples, *arrays_and_sums)]
 
 
-class GroupNorm(_Normalised):
-    samples_last = True
-
+class GroupNorm(_Normalised, InLanes):
     def __init__(self, before: Layer | None, batch: int, names: tuple[str, ...], s: Groups) -> None:
         sizes = (batch * s.channels * math.prod(size) for size in (s.result, s.size))
         super().__init__(before, *sizes, names=names)  # type: ignore[misc]
@@ -98,3 +97,7 @@ class GroupNorm(_Normalised):
         weights = self._pair(on.weights)[0], *self._pair(on.gradients)
         arrays = x, self._dx, *weights, self.dy, *self._kept
         return [(groups.backward_kernel(self._shape), 1, on.samples, on.blocks, *arrays)]
+
+    def backward_apart(self, on: Setting, x: Tensor, to_input: bool, own: Any) -> list[Call]:
+        arrays = x, self._dx, self._pair(on.weights)[0], *own, self.dy, *self._kept
+        return [(groups.backward_kernel(self._shape, True), 1, on.samples, on.blocks, *arrays)]

@@ -100,6 +100,14 @@ class CompiledTrainer:
 
     def _run(self, schedule: Schedule, y: Tensor, steps: int, noise: Noise) -> float:
         """Take these steps, on equal batches. Returns the sum of their mean losses."""
+        self._prepare(y, steps, noise)
+        schedule.run(steps)
+        size, outputs = len(y) // steps, self._task.outputs
+        logits = self._logits[:steps, : size * outputs].reshape(-1, outputs)
+        return float(self._task.losses(logits, y).sum()) / size
+
+    def _prepare(self, y: Tensor, steps: int, noise: Noise) -> None:
+        """The targets and the dropout masks of these steps."""
         size, outputs = len(y) // steps, self._task.outputs
         indicators = F.one_hot(y, outputs) if self._task.kernel == "softmax" else y
         self._targets[:steps, : size * outputs] = indicators.reshape(steps, -1)
@@ -107,17 +115,15 @@ class CompiledTrainer:
         for step in range(steps):
             for layer, room in masks:
                 room[step] = dropout_mask(noise, layer.axes, (size, *layer.shape), layer.p)
-        schedule.run(steps)
-        logits = self._logits[:steps, : size * outputs].reshape(-1, outputs)
-        return float(self._task.losses(logits, y).sum()) / size
 
     def _setting(self, size: int, rules: Rules) -> Setting:
         trees = self._stored["weights"], self._stored["gradients"]
         factor = Moving(self._factors[:, 6:])
         return Setting(size, self._ahead, *trees, dict(rules), _is_direct(rules), factor)
 
-    def _scheduled(self, size: int, rules: Rules, of_bytes: bool) -> Schedule:
-        on, layers, by_name = self._setting(size, rules), self._layers, dict(rules)
+    def _forward(self, on: Setting, of_bytes: bool) -> tuple[list[Call], list[Tensor]]:
+        """The calls up to the loss's gradient, and each layer's input."""
+        size, layers = on.samples, self._layers
         inputs = [self._feeder.x, *(layer.y for layer in layers)]
         calls: list[Call] = [self._feeder.call(size, of_bytes)]
         for layer, x in zip(layers, inputs, strict=False):
@@ -127,6 +133,11 @@ class CompiledTrainer:
         calls.append(
             (elementwise.slope_kernel(LANES, self._task.outputs, exclusive), size, *arrays)
         )
+        return calls, inputs
+
+    def _scheduled(self, size: int, rules: Rules, of_bytes: bool) -> Schedule:
+        on, layers, by_name = self._setting(size, rules), self._layers, dict(rules)
+        calls, inputs = self._forward(on, of_bytes)
         moving = [n for n, layer in enumerate(layers) if layer.trained(on)]
         for n in reversed(range(min(moving, default=len(layers)), len(layers))):
             calls += layers[n].backward(on, inputs[n], to_input=n > moving[0])

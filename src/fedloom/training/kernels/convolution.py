@@ -8,11 +8,11 @@ a block, into padded planes, on which every load is whole.
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any, Literal
 
-from fedloom.training.kernels.compiler import Kernel
+from fedloom.training.kernels.compiler import Kernel, require
 from fedloom.training.kernels.vectors import Array, Code, Lanes, Rows, Value
 from fedloom.training.kernels.winograd import SIDE, STEP
 
@@ -35,6 +35,8 @@ class Shape:
     ending: Ending
     stays: bool = False
     """Whether the next layer has a kernel only if the samples stay last."""
+    direct: bool = False
+    """Whether Winograd's method is ruled out, as it is where each sample's gradient is needed."""
 
     @cached_property
     def padded(self) -> tuple[int, ...]:
@@ -57,7 +59,7 @@ class Shape:
     @cached_property
     def is_tiled(self) -> bool:
         """Whether Winograd's method saves more products than its transforms cost."""
-        plain = (self.kernel, self.stride) == ((3, 3), (1, 1))
+        plain = (self.kernel, self.stride) == ((3, 3), (1, 1)) and not self.direct
         sized = all(10 - 2 * self.stays <= side <= 64 for side in self.convolved)
         return plain and sized and min(self.inputs, self.outputs) >= 16
 
@@ -83,7 +85,7 @@ class Shape:
     @cached_property
     def is_small(self) -> bool:
         """Then adding up the lanes for each block would cost as much as the products."""
-        return self.convolved[0] * self.convolved[1] <= 64
+        return self.convolved[0] * self.convolved[1] <= 64 and not self.direct
 
     @cached_property
     def registers(self) -> int:
@@ -189,18 +191,20 @@ def best(code: Code, rivals: list[Value]) -> tuple[Value, Value]:
 
 
 @cache
-def backward_kernel(s: Shape, to_input: bool) -> Kernel:
-    """Adds to the gradients of the weights and the bias. If asked, writes that of the input."""
+def backward_kernel(s: Shape, to_input: bool, apart: bool = False) -> Kernel:
+    """Adds to the gradients of the weights and the bias, or writes each sample's ``apart``.
+
+    If asked, it writes that of the input.
+    """
+    require(s.direct or not apart)
     code = Code(s.lanes, numbers=3, arrays=9)
     emit, (clients, samples, blocks) = code.emit, code.numbers
     planes, winner = kept_arrays(code, s, (clients, blocks))
     weight = code.floats(clients, s.outputs, *s.kernel, s.inputs)
     dy = code.samples(samples, clients, s.outputs, *s.result)
     dx = code.samples(samples, clients if to_input else 0, s.inputs, *s.size)
-    dweight, dbias = (
-        code.floats(clients, s.outputs, *s.kernel, s.inputs),
-        code.floats(clients, s.outputs),
-    )
+    sums = partial(code.vectors, (clients, blocks)) if apart else partial(code.floats, clients)
+    dweight, dbias = sums(s.outputs, *s.kernel, s.inputs), sums(s.outputs)
     unpooled = code.vectors(blocks if s.is_small else 1, *s.output_planes)
     rows = code.vectors(s.inputs, s.padded[1] | 1)
     with code.loop(clients) as k:
@@ -217,17 +221,23 @@ def backward_kernel(s: Shape, to_input: bool) -> Kernel:
                     for (down, right), share in zip(CORNERS, shares, strict=False):
                         unpooled[room, o, (*[h] * s.window, down), (*[w] * s.window, right)] = share
                     emit.store(emit.fadd(emit.load(total), code.sum(shares)), total)
-                dbias[k, o] = emit.fadd(dbias[k, o], code.lane_sum(emit.load(total)))
+                _keep(code, dbias, (n if apart else k, o), emit.load(total), apart)
             if to_input:
                 with code.loop(s.size[0]) as r:
                     _row_to_input(code, s, r, weight.at(k), unpooled.at(room), rows)
                     with code.loop(s.inputs) as c, code.loop(s.size[1]) as w:
                         dx.store((k, c, r, w), lanes, rows[c, (w, s.padding[1])])
             if not s.is_small:
-                _to_weights(code, s, n, None, planes, unpooled, dweight.at(k))
+                _to_weights(
+                    code, s, n, None, planes, unpooled, dweight.at(n if apart else k), apart
+                )
         if s.is_small:
             _to_weights(code, s, first, blocks, planes, unpooled, dweight.at(k))
     return code.compile()
+
+
+def _keep(code: Code, gradients: Array, at: tuple[Any, ...], each: Value, apart: bool) -> None:
+    gradients[at] = each if apart else code.emit.fadd(gradients[at], code.lane_sum(each))
 
 
 def routed(code: Code, s: Any, gradient: Value, corner: Value) -> list[Value]:
@@ -238,7 +248,14 @@ def routed(code: Code, s: Any, gradient: Value, corner: Value) -> list[Value]:
 
 
 def _to_weights(
-    code: Code, s: Shape, first: Value, blocks: Value | None, x: Array, dy: Array, dweight: Array
+    code: Code,
+    s: Shape,
+    first: Value,
+    blocks: Value | None,
+    x: Array,
+    dy: Array,
+    dweight: Array,
+    apart: bool = False,
 ) -> None:
     """From one block, or from all of a client's."""
     emit, (height, width) = code.emit, s.kernel
@@ -260,7 +277,7 @@ def _to_weights(
                     code.add_product(sums[t, (down, right)], gradient, value)
         for (t, (down, right)), register in sums.items():
             at = (o, t), (i, down), right, c
-            dweight[at] = emit.fadd(dweight[at], code.lane_sum(emit.load(register)))
+            _keep(code, dweight, at, emit.load(register), apart)
 
 
 def _row_to_input(code: Code, s: Shape, r: Value, weight: Array, dy: Array, rows: Array) -> None:

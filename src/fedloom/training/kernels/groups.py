@@ -99,12 +99,19 @@ def forward_kernel(s: Groups) -> Kernel:
 
 
 @cache
-def backward_kernel(s: Groups) -> Kernel:
-    """Adds to the gradients of the weight and the bias, and writes that of the input."""
+def backward_kernel(s: Groups, apart: bool = False) -> Kernel:
+    """Adds to the gradients of the weight and the bias, or writes each sample's ``apart``.
+
+    It also writes that of the input.
+    """
     code = Code(s.lanes, numbers=3, arrays=8)
     emit, (clients, samples, _) = code.emit, code.numbers
     x, dx = (code.samples(samples, clients, s.channels, *s.size) for _ in range(2))
-    weight, dweight, dbias = (code.floats(clients, s.channels) for _ in range(3))
+    weight, rooms = code.floats(clients, s.channels), (clients, code.numbers[2])
+    dweight, dbias = (
+        code.vectors(rooms, s.channels) if apart else code.floats(clients, s.channels)
+        for _ in range(2)
+    )
     dy, (moments, winner) = code.samples(samples, clients, s.channels, *s.result), _kept(code, s)
     with _each_group(code, s) as (k, n, g, lanes):
         mean, precision = moments[n, g, 0], moments[n, g, 1]
@@ -126,7 +133,10 @@ def backward_kernel(s: Groups) -> Kernel:
                 emit.store(emit.fadd(emit.load(total), code.sum([t[2] for t in own])), total)
                 code.add_product(products, code.sum([emit.fmul(*t[1:]) for t in own]), precision)
             for kept, part, whole in (dbias, total, level), (dweight, products, slope):
-                kept[k, c] = emit.fadd(kept[k, c], code.lane_sum(emit.load(part)))
+                if apart:
+                    kept[n, c] = emit.load(part)
+                else:
+                    kept[k, c] = emit.fadd(kept[k, c], code.lane_sum(emit.load(part)))
                 code.add_product(whole, emit.load(part), code.spread(weight[k, c]))
         share = emit.fdiv(precision, code.constant(-s.count))
         level = emit.fmul(emit.load(level), share)

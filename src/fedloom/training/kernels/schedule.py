@@ -30,7 +30,9 @@ class Schedule:
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls, self._table = calls, np.zeros((len(calls), _WIDTH, 2), np.int64)
-        self._most_steps = min(len(a.rows) for call in calls for a in call if isinstance(a, Moving))
+        self._most_steps = min(
+            (len(a.rows) for call in calls for a in call if isinstance(a, Moving)), default=1
+        )
         for row, (kernel, *arguments) in zip(self._table, calls, strict=True):
             numbers, arrays = arguments[: kernel.numbers], arguments[kernel.numbers :]
             kernel.check(numbers, [a.rows[0] if isinstance(a, Moving) else a for a in arrays])

@@ -65,7 +65,7 @@ class VectorisedTrainer:
             return 1
         # A sequence's steps write so much that a wider stack would not stay in the cache.
         if on_cpu and self.whole.has_sequences and train.kernels and train.all_kernels:
-            return int(__import__("os").environ.get("W", 4))
+            return 4
         # Of the frozen weights, only a convolution's are repeated for a stack, during its step.
         repeated = [tensor for tensor in self._model.frozen.values() if tensor.ndim > 2]
         weights = sum(tensor.numel() for tensor in (*self._model.initial.values(), *repeated))
