@@ -32,6 +32,7 @@ lint: .venv/ready
 
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/population.py
 	$(BIN)/python benchmarks/million.py

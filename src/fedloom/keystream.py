@@ -30,9 +30,10 @@ class Keystream:
         return np.asarray(((np.frombuffer(self.bytes(8 * count), "<u8") >> 12) + 0.5) / 2**52)
 
     def normal(self, count: int) -> Tensor:
-        """In float64."""
-        normal: Tensor = torch.special.ndtri(torch.from_numpy(self.uniform(count)))
-        return normal
+        """In float64, by Box and Muller's method."""
+        radii, angles = torch.from_numpy(self.uniform(count + count % 2)).view(2, -1)
+        radii, angles = radii.log_().mul_(-2).sqrt_(), angles.mul_(math.tau)
+        return torch.stack([angles.cos(), angles.sin()]).mul_(radii).view(-1)[:count]
 
     def discrete_normal(self, count: int, deviation: float) -> NDArray[np.int64]:
         """Whole numbers, with chances in proportion to exp(-x^2 / (2 deviation^2)).

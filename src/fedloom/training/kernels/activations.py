@@ -1,4 +1,4 @@
-"""Activation functions. A kernel writes each one's slope beside its value, for the backward pass."""
+"""Activation functions. A kernel writes the slope beside the value, for the backward pass."""
 
 import math
 from functools import cache, reduce

@@ -33,7 +33,9 @@ def multiply(
     b = b if 1 in b.stride()[1:] else b.contiguous()
     flipped = b.stride(2) != 1
     vectors = min(lanes // 4, 1 << (-(-width // lanes) - 1).bit_length())
-    kernel, scale = _kernel(lanes, vectors, flipped), ctypes.c_float(factor)
+    # AVX2's masked stores are slow. Short, tall products are worth a kernel that has none.
+    whole = lanes == 8 and height >= 32 and width % (vectors * lanes) == 0
+    kernel, scale = _kernel(lanes, vectors, flipped, whole), ctypes.c_float(factor)
     panel = torch.empty(min(depth, _DEPTH) + lanes, vectors * lanes, dtype=torch.float32)
     for first in range(0, depth, _DEPTH):
         old = out if start is None else start
@@ -47,7 +49,7 @@ def multiply(
 
 
 @cache
-def _kernel(lanes: int, vectors: int, flipped: bool) -> Kernel:
+def _kernel(lanes: int, vectors: int, flipped: bool, whole: bool) -> Kernel:
     """Some columns of b are copied into a panel, which then meets a few rows of a at a time."""
     code, rows = Code(lanes, numbers=14, arrays=6), 6 if vectors == lanes // 4 else 8
     count, height, width, depth, started, *strides = code.numbers
@@ -62,7 +64,7 @@ def _kernel(lanes: int, vectors: int, flipped: bool) -> Kernel:
     a_step = emit.select(code.within(strides[2], 2)[1], strides[2].type(rows), strides[2])
     with code.loop(count) as n, code.loop(width, vectors * lanes) as left:
         lefts = [code.plus(left, v * lanes) for v in range(vectors)]
-        columns = [code.lanes_from(each, width) for each in lefts]
+        columns = [code.part(e, 0, lanes) if whole else code.lanes_from(e, width) for e in lefts]
         following = code.plus(left, vectors * lanes)
         beside = emit.mul(following, strides[4]) if flipped else following
         next_panel = emit.select(code.within(following, width)[1], beside, strides[3])

@@ -23,7 +23,7 @@ _KEPT = {LSTM: 5, GRU: 4}
 
 
 def _cell(code: Code, given: list[Value], own: list[Value], before: Value) -> tuple[Any, ...]:
-    """The output, the memory and what the gradient needs. ``own`` is the state's share of each gate."""
+    """The output, the memory and the gradient's terms. ``own`` is the state's share of a gate."""
     emit = code.emit
     if len(given) == GRU:
         r, z = (sigmoid(code, emit.fadd(*pair)) for pair in zip(given[:2], own, strict=False))

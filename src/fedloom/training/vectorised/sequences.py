@@ -1,6 +1,6 @@
 """Recurrent layers, embeddings and transformer encoders for a stack of clients.
 
-Each gives ``None`` for a layer or an input that it is not sure of, which then runs client by client.
+Each gives ``None`` for what it is not sure of, which then runs client by client.
 """
 
 import math
