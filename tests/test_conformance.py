@@ -209,10 +209,9 @@ def test_the_byte_check_does_not_trust_the_sizes_or_the_ledger(tmp_path, monkeyp
 def test_the_byte_check_sees_a_message_that_arrives_unsent(tmp_path, monkeypatch):
     deliver = Engine._deliver
 
-    def to_everyone(self, cursor, sums):
+    def to_everyone(self, letters, sums):
         everyone = list(self.world.clients.names)
-        cursor.letters = [(*letter[:2], everyone, letter[3]) for letter in cursor.letters]
-        deliver(self, cursor, sums)
+        deliver(self, [(*letter[:2], everyone, letter[3]) for letter in letters], sums)
 
     class AllWake(FedAvg):
         def round(self, net):

@@ -23,6 +23,8 @@ REGRESSION = {
 OWN = {
     "fedbn": {"model.batch_norm": True},
     "fedavgm": {"method.beta": 0.5},
+    # Its round is one client's update.
+    "fedasync": {"rounds": 24},
     # Six rounds under a fixed head leave most of the learning to fine-tuning.
     "fedbabu": {"method.lr_factor": 1},
     "hier-topk": {"compression.share": 0.2},

@@ -68,10 +68,9 @@ def adding(monkeypatch, clients, gone=(), stage="give", **overrides):
         running.append(phases[cursor.phase].step.__name__)
         return phase(self, clock, phases, cursor)
 
-    def dropping(self, clock, cursor, position, name):
-        return turn(self, clock, cursor, position, name)._replace(
-            attends=not (name in gone and stage in running)
-        )
+    def dropping(self, clock, cursor, phase, position):
+        own = turn(self, clock, cursor, phase, position)
+        return own._replace(attends=not (own.name in gone and stage in running))
 
     monkeypatch.setattr(Engine, "_phase", noted)
     monkeypatch.setattr(Engine, "_turn", dropping)
