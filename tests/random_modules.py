@@ -250,7 +250,10 @@ def random_module(seed):
     return nn.Sequential(*layers).train(), shape
 
 
-_WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.BatchNorm1d, nn.BatchNorm2d
+_WEIGHTED = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm),
+)
 
 
 def plain_round(module, bench, order):
@@ -271,7 +274,7 @@ def plain_round(module, bench, order):
         samples = data.shuffled(order.key("epoch", epoch))
         for x, y in zip(samples.x.to(dtype).split(sizes), samples.y.split(sizes), strict=True):
             optimizer.zero_grad()
-            with KeyedDropout(noise):
+            with KeyedDropout(noise, bench.model.attends):
                 logits = module(x.clone())
             if y.ndim == 1:
                 F.cross_entropy(logits, y).backward()

@@ -129,8 +129,8 @@ def tied():
     "layers",
     [
         tied,
-        lambda: (nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)),
-        lambda: (nn.Linear(5, 3), nn.ReLU()),
+        lambda: (nn.Linear(5, 4), nn.Softplus(), nn.Linear(4, 3)),
+        lambda: (nn.Linear(5, 3), nn.Softmax(1)),
         lambda: (nn.Dropout(0.2), nn.Linear(5, 3)),
     ],
 )

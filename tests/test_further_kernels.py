@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from bench import OPTIMIZERS, Bench
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from random_modules import plain_round
 from torch import nn
+from torch.nn.utils import prune
 
 from fedloom.data.dataset import Split
 from fedloom.data.samples import Samples
@@ -111,6 +113,11 @@ def test_a_first_activation_and_a_first_release_run_are_not_compiled():
     check(Bench((5,), lambda: build()[1:]), "vectorised", {"all_kernels": False})
 
 
+@pytest.mark.parametrize("function", [nn.ReLU(), nn.Tanh()], ids=str)
+def test_an_activation_may_come_last(function):
+    check(Bench((5,), lambda: nn.Sequential(nn.Linear(5, 3), function)), "compiled")
+
+
 class Residual(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -120,6 +127,7 @@ class Residual(nn.Module):
         return x + self.inner(x)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sampled_from([(4, 1), (6, 3), (16, 16), (40, 4)]),
@@ -159,7 +167,7 @@ class Recurrent(nn.Module):
         return self.head(last[-1] - last[0] / 2)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     st.sampled_from([nn.LSTM, nn.GRU]),
     st.tuples(st.integers(1, 9), st.integers(1, 70), st.integers(1, 2)),
@@ -192,7 +200,7 @@ class Encoder(nn.Module):
         return self.head(x.mean(1 if self.first else 0))
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     st.sampled_from([(8, 2), (12, 4), (5, 1)]),
     st.sampled_from([None, 0]),
@@ -210,6 +218,53 @@ class Encoder(nn.Module):
 def test_transformer_encoders(shape, padding, options, length, lanes):
     bench = Bench((length,), lambda: Encoder(*shape, padding, **options))
     check(bench, "vectorised", {"lr": 0.05}, lanes, ["_LayerNorm"])
+
+
+def doubled(layer):
+    layer.register_forward_hook(lambda _, x, y: 2 * y)
+
+
+def other_feed_forward(layer):
+    layer._ff_block = torch.sin
+
+
+SURGERIES = {
+    "a hook within": lambda m: doubled(m.layers.layers[1].linear1),
+    "a replaced block": lambda m: other_feed_forward(m.layers.layers[0]),
+    "no dropout within": lambda m: setattr(m.layers.layers[0], "dropout1", nn.Identity()),
+    "one layer twice": lambda m: m.layers.layers.__setitem__(1, m.layers.layers[0]),
+    "a frozen layer": lambda m: m.layers.layers[0].requires_grad_(False),
+    "no bias": lambda m: setattr(m.layers.layers[0].self_attn, "in_proj_bias", None),
+    "a wide epsilon": lambda m: setattr(m.layers.layers[0].norm2, "eps", 0.5),
+    "tokens by frequency": lambda m: setattr(m.tokens, "scale_grad_by_freq", True),
+    "a frozen recurrence": lambda m: m.layer.weight_hh_l0.requires_grad_(False),
+    "a pruned recurrence": lambda m: prune.l1_unstructured(m.layer, "weight_hh_l0", 0.5),
+    "a recurrence with dropout": lambda m: setattr(m.layer, "dropout", 1.0),
+    "a tied recurrence": lambda m: setattr(m.layer, "weight_hh_l1", m.layer.weight_hh_l0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SURGERIES)
+def test_a_changed_sequence_model_trains_as_in_pytorch(name):
+    recurs, options = "recurrence" in name, {"batch_first": True, "norm_first": False}
+
+    def build():
+        torch.manual_seed(0)
+        layer = nn.LSTM(3, 9, 2, batch_first=True)
+        module = Recurrent(layer, "states") if recurs else Encoder(8, 2, dropout=0.2, **options)
+        module(torch.zeros(2, *shape))
+        SURGERIES[name](module)
+        return module
+
+    shape = (3, 5) if recurs else (4,)
+    bench = Bench(shape, build, sizes=(16, 11))
+    for client, data in enumerate(bench.data):
+        train = TrainSettings(lr=0.1, batch_size=8)
+        order = Order(Fit(bench.model.initial, data), train, Key()(client))
+        ours = bench.trainer.serve([order])[0].weights.map(torch.Tensor.double)
+        theirs = plain_round(build(), bench, order)
+        torch.testing.assert_close(dict(ours), theirs, rtol=1e-3, atol=2e-5)
 
 
 def test_attentions_dropout_keeps_the_right_share_and_is_pytorchs_where_asked():

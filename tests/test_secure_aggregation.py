@@ -121,11 +121,11 @@ def test_below_the_threshold_nothing_is_released(monkeypatch, stage):
 def test_uploads_look_uniform_and_are_alike_in_size(monkeypatch):
     seen, leaf = {}, steps._leaf
 
-    def listening(world, outcome, letters):
+    def listening(world, outcome, letters, queues):
         for letter in letters if outcome.name != "server" else ():
             seen.setdefault(letter.channel.name, []).append(letter)
         assert not outcome.losses and (outcome.name == "server" or not outcome.logged)
-        return leaf(world, outcome, letters)
+        return leaf(world, outcome, letters, queues)
 
     monkeypatch.setattr(steps, "_leaf", listening)
     adding(monkeypatch, 10)

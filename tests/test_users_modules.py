@@ -223,7 +223,7 @@ def test_dropout_drops_together_what_pytorch_does(function, axes):
         ones, axes = ones[..., 0, 0] if axes == 5 else ones[..., 0], 3
     with seeded(Key()):
         theirs = function(ones)
-    with KeyedDropout(Noise(Key(), ones.device)):
+    with KeyedDropout(Noise(Key(), ones.device), attention=False):
         assert varying(function(ones)) == varying(theirs)
 
 

@@ -126,8 +126,10 @@ class Layout:
             return 0
         self._names += names[:2]
         if kind is nn.GroupNorm:
-            chain, ending = self._fused.get(node, ((), ""))
-            if not chain or not (groups := groups_of(layer, ending, shape)):
+            if node not in self._fused:
+                return 0
+            chain, ending = self._fused[node]
+            if not (groups := groups_of(layer, ending, shape)):
                 return 0
             self._turn(shape, to_last=True)
             self._makers.append(partial(GroupNorm, names=names, s=groups))
@@ -137,8 +139,9 @@ class Layout:
             return 0
         self._turn(shape, to_last=False)
         momentum = layer.momentum if running and layer.training else None
-        terms = {"features": shape[0], "eps": layer.eps, "momentum": momentum}
-        self._makers.append(partial(RowNorm, names=names, **terms))
+        self._makers.append(
+            partial(RowNorm, names=names, features=shape[0], eps=layer.eps, momentum=momentum)
+        )
         return 1
 
     def _turn(self, shape: tuple[int, ...], to_last: bool) -> None:

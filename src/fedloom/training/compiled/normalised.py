@@ -84,8 +84,8 @@ class RowNorm(_Normalised):
 
 class GroupNorm(_Normalised, InLanes):
     def __init__(self, before: Layer | None, batch: int, names: tuple[str, ...], s: Groups) -> None:
-        sizes = (batch * s.channels * math.prod(size) for size in (s.result, s.size))
-        super().__init__(before, *sizes, names=names)  # type: ignore[misc]
+        outputs, inputs = (batch * s.channels * math.prod(size) for size in (s.result, s.size))
+        super().__init__(before, outputs, inputs, names)
         moments, winners = s.kept(-(-batch // LANES))
         self._shape, self._kept = s, (torch.zeros(moments), torch.zeros(winners, dtype=torch.uint8))
 

@@ -28,7 +28,7 @@ class Groups(NamedTuple):
         return tuple(side // self.window for side in self.size)
 
     @property
-    def count(self) -> int:
+    def values(self) -> int:
         """The values of one sample in a group."""
         return self.channels // self.groups * self.size[0] * self.size[1]
 
@@ -81,7 +81,7 @@ def forward_kernel(s: Groups) -> Kernel:
                     gap = emit.fsub(x.load((k, c, h, w), lanes), mean)
                     code.add_product(row, gap, gap if power == 2 else code.constant(1))
                 emit.store(emit.fadd(emit.load(total), emit.load(row)), total)
-            moment = emit.fdiv(emit.load(total), code.constant(s.count))
+            moment = emit.fdiv(emit.load(total), code.constant(s.values))
             mean = moment if power == 1 else mean
         moments[n, g, 0], moments[n, g, 1] = (
             mean,
@@ -138,7 +138,7 @@ def backward_kernel(s: Groups, apart: bool = False) -> Kernel:
                 else:
                     kept[k, c] = emit.fadd(kept[k, c], code.lane_sum(emit.load(part)))
                 code.add_product(whole, emit.load(part), code.spread(weight[k, c]))
-        share = emit.fdiv(precision, code.constant(-s.count))
+        share = emit.fdiv(precision, code.constant(-s.values))
         level = emit.fmul(emit.load(level), share)
         slope = emit.fmul(emit.fmul(emit.load(slope), share), precision)
         with _each_channel(code, s, g) as c:

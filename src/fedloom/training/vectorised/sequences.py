@@ -67,9 +67,10 @@ def embedding(layer: Any, stack: Pass, ids: Tensor, own: Own) -> Tensor | None:
 def layer_norm(layer: Any, stack: Pass, x: Tensor, own: Own) -> Tensor | None:
     if list(own) != ["weight", "bias"] or tuple(layer.normalized_shape) != x.shape[-1:]:
         return None
-    fast = stacked.layer_norm(x, *own.values(), layer.eps) if stack.all_kernels else None  # type: ignore[call-arg]
+    terms = own["weight"], own["bias"], layer.eps
+    fast = stacked.layer_norm(x, *terms) if stack.all_kernels else None
     if fast is None:
-        return client_by_client(F.layer_norm, stack, x, x.shape[-1:], *own.values(), layer.eps)  # type: ignore[no-any-return]
+        return client_by_client(F.layer_norm, stack, x, x.shape[-1:], *terms)  # type: ignore[no-any-return]
     return fast
 
 
