@@ -160,7 +160,7 @@ class Engine:
         runtime = self.runtime_for(names)
         for wave in waves(world, names, runtime, cursor.position):
             turns = [self._turn(clock, cursor, phase, position) for position in wave]
-            costs = [len(world.clients.train.get(turn.name, ())) for turn in turns]
+            costs = [world.clients.size(turn.name) for turn in turns]
             shares = share_out(turns, costs, runtime.workers)
             jobs = [Steps(clock, method, step, repeat, arguments, len(names), s) for s in shares]
             del turns, shares

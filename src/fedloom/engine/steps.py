@@ -101,13 +101,13 @@ class Steps:
 
     def performed(self, world: World) -> Iterator[tuple[Outcome, list[Letter]]]:
         step = getattr(world.actors[self.method], self.step)
-        sizes, shared = world.clients.train, unpacked(self.arguments)
+        shared = unpacked(self.arguments)
 
         def started(turn: Turn) -> _Run:
             arguments = unpacked(self.arguments) if world.strict else shared
             return _Run(world, self, turn, partial(step, **arguments))
 
-        turns = sorted(self.turns, key=lambda turn: -len(sizes.get(turn.name, ())))
+        turns = sorted(self.turns, key=lambda turn: -world.clients.size(turn.name))
         with seeded(world.key("steps")):
             for group in stacks_of(turns, world.trainer.width(world.train) if turns[1:] else 1):
                 runs = [started(turn) for turn in group]

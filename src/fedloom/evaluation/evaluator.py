@@ -48,6 +48,7 @@ from fedloom.training.trainer import even_pieces
 
 _SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB, _EXHIBITED, _MOST_PROBED = 1024, 64, 1000, 2000
 _COUNTS_AT_ONCE = 1 << 22
+_COUNTED_IN_A_JOB = 2000
 
 
 class EvaluateSettings(Settings):
@@ -180,11 +181,13 @@ class Evaluator:
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        return {name: len(rows) for name, rows in self._world.clients.train.items()}
+        clients = self._world.clients
+        return {name: clients.size(name) for name in clients.names}
 
     @cached_property
     def _class_counts(self) -> Any:
-        return self._world.clients.class_counts(self._world.dataset)
+        starts = range(0, len(self._world.clients.names), _COUNTED_IN_A_JOB)
+        return np.concatenate(list(self._each(_counted, starts)))
 
     @property
     def _counts_fit(self) -> bool:
@@ -324,3 +327,7 @@ def _probed(world: World, owner: Owner) -> dict[str, float]:
     task, predictor = world.dataset.task, owner.predictor(world)
     each = {n: score(world, predictor, own, [task.headline]) for n, own in _probes(world).items()}
     return {name: task.summarise(stats)[task.headline] for name, stats in each.items()}
+
+
+def _counted(world: World, first: int) -> Counts:
+    return world.clients.class_counts(world.dataset, slice(first, first + _COUNTED_IN_A_JOB))

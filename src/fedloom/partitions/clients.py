@@ -14,6 +14,7 @@ from fedloom.keys import Key
 from fedloom.partitions.kinds import KINDS, Deal, Draw, Semantic
 from fedloom.partitions.latest import cut_latest, follows_time
 from fedloom.partitions.modelnet import modelnet_clients
+from fedloom.partitions.overlap import Numbered
 from fedloom.partitions.settings import PartitionSettings
 from fedloom.partitions.strata import has_one_class_each, strata_in_words
 from fedloom.settings import look_up, suggest
@@ -46,10 +47,16 @@ class Clients:
     def everyone(self) -> tuple[str, ...]:
         return self.roster or self.names
 
-    def class_counts(self, dataset: Dataset) -> Rows:
+    def size(self, name: str) -> int:
+        """A node's training samples, which are drawn only if they must be."""
+        if name not in self.train:
+            return 0
+        return self.train.size(name) if isinstance(self.train, Numbered) else len(self.train[name])
+
+    def class_counts(self, dataset: Dataset, some: slice = slice(None)) -> Rows:
         """Training samples, with a row for each client and a column for each class."""
-        labels = dataset.train.labels
-        return np.stack([dataset.task.counts(labels[rows]) for rows in self.train.values()])
+        labels, counts = dataset.train.labels, dataset.task.counts
+        return np.stack([counts(labels[self.train[name]]) for name in self.names[some]])
 
 
 def find_clients(key: str, asked: Iterable[str | int], names: Iterable[str]) -> list[str]:

@@ -31,6 +31,9 @@ class Numbered(Mapping[str, Rows]):
     @abstractmethod
     def _draw(self, name: str) -> Rows: ...
 
+    def size(self, name: str) -> int:
+        return len(self[name])
+
     def __getitem__(self, name: str) -> Rows:
         if name not in self._recent:
             if len(self._recent) >= _REMEMBERED:
@@ -55,6 +58,9 @@ class _Uniform(Numbered):
     def _draw(self, name: str) -> Rows:
         rng = self.key(self._numbers[name]).numpy()
         return np.sort(rng.choice(self.samples, self.each, replace=False, shuffle=False))
+
+    def size(self, name: str) -> int:
+        return self.each
 
     def __len__(self) -> int:
         return self.clients
