@@ -1,7 +1,11 @@
 import importlib
 import json
+import multiprocessing
+import os
 import shutil
+import time
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +18,17 @@ from support import SMALL, SMALL_FILE, small
 
 import fedloom
 from fedloom import InputError, usercode
+from fedloom.experiment.assemble import Given
+from fedloom.experiment.file import read_experiment
+from fedloom.experiment.hosts import Host
+from fedloom.experiment.observer import Observer
 from fedloom.methods import FedProx
 from fedloom.report import page
+from fedloom.runtimes.side_by_side import side_by_side
+from fedloom.studies import compare as comparing
 from fedloom.studies.intervals import paired_difference
 from fedloom.studies.papers import STUDIES
+from fedloom.studies.runs import Runner
 from fedloom.studies.significance import p_value
 from fedloom.studies.study import Claim, Saving
 
@@ -330,3 +341,52 @@ def test_a_comparison_in_which_every_run_diverges_fails(cli, tmp_path):
     (tmp_path / "e.toml").write_text(SMALL_FILE)
     options = "--methods", "fedavg", "--seeds", 1, "--set", "train.lr=1e30"
     assert cli("compare", tmp_path / "e.toml", "--out", tmp_path / "out", *options)[0] == 1
+
+
+class Listener(Observer):
+    def __init__(self):
+        self.heard, self.workers = [], set()
+        self.next_run = self.note = self.heard.append
+
+    def start(self, done, rounds, description):
+        self.workers.add(description.rpartition(" on ")[2])
+
+    def round(self, line):
+        self.heard.append(line | {"seconds": None})
+
+
+def heard_and_found(out, workers, settings):
+    experiment, listener = read_experiment(SMALL | settings), Listener()
+    runner, methods = Runner(Given(), listener, Host(workers)), ["fedavg", "fedprox", "scaffold"]
+    found = comparing.compare(experiment, out, [*methods, "local"], 2, {}, runner).summary
+    runs = [fedloom.Run(path.parent) for path in sorted(finished(out))]
+    prints = [(run.path.name, run.summary["fingerprint"]) for run in runs]
+    return listener, prints, {name: own["tuned"] for name, own in found["methods"].items()}
+
+
+@pytest.mark.slow
+def test_small_runs_go_side_by_side_with_the_same_results_and_progress(tmp_path):
+    settings = {"tune": {"train.lr": [0.05, 0.2]}, "tune_extend": 1}
+    (alone, *expected), (apart, *found) = (
+        heard_and_found(tmp_path / str(workers), workers, settings) for workers in (1, 2)
+    )
+    assert found == expected and apart.heard == alone.heard
+    assert apart.workers == {"1 worker"}
+
+
+def test_side_by_side_jobs_are_heard_in_order_up_to_the_first_error():
+    def job(number, tell):
+        time.sleep(0.2 * (number == 0))
+        tell(number)
+        if number >= 3:
+            raise InputError(f"job {number}")
+        return os.getpid()
+
+    jobs, heard = [partial(job, number) for number in range(6)], []
+    assert len({os.getpid(), *side_by_side(jobs[:3], 2, lambda _: None)}) == 3
+    with pytest.raises(InputError, match="job 3"):
+        side_by_side(jobs, 2, heard.append)
+    assert heard == [0, 1, 2, 3]
+    with pytest.raises(fedloom.RunError, match="worker was killed"):
+        side_by_side([lambda _: os._exit(1)], 2, heard.append)
+    assert not multiprocessing.active_children()

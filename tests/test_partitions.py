@@ -52,7 +52,7 @@ def test_overlapping_clients_draw_the_same_rows_whenever_and_in_any_population()
     many, _ = split(kind="overlap", clients=700, samples_per_client=50)
     backwards = {name: many.train[name] for name in reversed(few.names)}
     for name, rows in few.train.items():
-        assert len(set(rows)) == 50 and np.array_equal(rows, backwards[name])
+        assert len(set(rows)) == 50 == few.size(name) and np.array_equal(rows, backwards[name])
     assert len({tuple(rows) for rows in backwards.values()}) == 600
     assert np.abs(counts.sum(0) - 3000).max() < 200
 

@@ -33,7 +33,7 @@ class Halved(FedAvg):
 print("started")
 page._save = lambda *_: dict(png="", width=1)
 # A forked worker finds this when the caller's autograd has started threads for a GPU.
-local._can_differentiate = lambda: False
+local.can_differentiate = lambda: False
 for workers in 1, 2:
     run = fedloom.run({SMALL}, f"run{{workers}}", method=Halved(), workers=workers)
     print(run.summary["fingerprint"])
@@ -79,7 +79,7 @@ def test_only_linux_forks_and_only_before_cuda_has_started(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "platform", system)
             patch.setattr(torch.cuda, "is_initialized", lambda cuda=cuda: cuda)
-            forks = local._may_fork()
+            forks = local.may_fork()
         assert forks == (system == "linux" and not cuda)
 
 
@@ -102,7 +102,7 @@ def test_a_run_that_cannot_be_sent_has_one_worker_and_says_so(tmp_path, monkeypa
             with lock:
                 return change
 
-    monkeypatch.setattr(local, "_may_fork", lambda: False)
+    monkeypatch.setattr(local, "may_fork", lambda: False)
     run = run_small(tmp_path / "locked", observer=notes, workers=2, method=Locked())
     assert "One worker is used" in notes.text and "lock" in notes.text
     assert run.summary["fingerprint"] == run_small(tmp_path / "plain").summary["fingerprint"]

@@ -203,7 +203,7 @@ def test_workers_and_resuming_keep_the_fingerprint(lab, monkeypatch):
     wanted = lab.run(**noisy).summary["fingerprint"]
     lab.run(out="resumed", **noisy | {"rounds": 1})
     assert lab.run(out="resumed", workers=2, **noisy).summary["fingerprint"] == wanted
-    monkeypatch.setattr(local, "_may_fork", lambda: False)
+    monkeypatch.setattr(local, "may_fork", lambda: False)
     spawned = lab.run(workers=2, **noisy).summary
     assert spawned["fingerprint"] == wanted and "One worker" not in str(spawned["notes"])
 

@@ -113,11 +113,13 @@ class Cases:
                 tables[table][key] = str(self.inputs / value)
         return tables
 
-    def run(self, name, out, rounds=ROUNDS):
+    def run(self, name, out, rounds=ROUNDS, **settings):
         if name == "privacy" and not out.exists():
             out.mkdir(parents=True)
             (out / ".secret-key").write_bytes(bytes(32))
-        return fedloom.run(self.experiment(name), out, overrides={"rounds": rounds}, **QUIET)
+        return fedloom.run(
+            self.experiment(name), out, overrides={"rounds": rounds} | settings, **QUIET
+        )
 
     def samples(self, name):
         return self.inputs / ("new-visits.csv" if name.startswith("table") else "digits.npy")

@@ -37,9 +37,11 @@ NEW_RUNS = {
     "table-with-id": "With data.id, a row's side of the test split follows its id, so that "
     "sorting the table or adding a row moves no other row.",
     "one-hot": "One-hot labels are a single-label task. As a multi-label task, noise scored 90%.",
-    "fedbn": "BatchNorm has a kernel, which rounds otherwise. train.all_kernels = false does not.",
 }
 """By case. A new run of it must differ from the release's."""
+
+ROUNDING = {"fedbn", "own-model"}
+"""Their layers now have kernels. With ``train.all_kernels = false`` they round as released."""
 
 LESS_TRAFFIC = {"own-model": "Frozen weights are no longer sent."}
 """By case. A new run of it has the release's fingerprint and predictions, with fewer bytes."""

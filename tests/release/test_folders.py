@@ -47,7 +47,8 @@ def test_the_two_sides_are_other_code_and_every_released_method_is_a_case(releas
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_new_run_has_the_same_fingerprint_and_traffic(released, tmp_path, name):
-    then, run = released.expected[name], released.cases.run(name, tmp_path / "run")
+    settings = {"train.all_kernels": False} if name in corrected.ROUNDING else {}
+    then, run = released.expected[name], released.cases.run(name, tmp_path / "run", **settings)
     if name in corrected.NEW_RUNS:
         assert run.summary["fingerprint"] != then["finished"]["summary"]["fingerprint"]
     elif name in corrected.LESS_TRAFFIC:

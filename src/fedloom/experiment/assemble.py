@@ -36,6 +36,7 @@ from fedloom.models.hub.files import find_base
 from fedloom.models.hub.settings import PREFIX
 from fedloom.models.state import plain_attributes
 from fedloom.partitions.clients import Clients
+from fedloom.runtimes.local import repeatable
 from fedloom.settings import look_up, parse
 from fedloom.tasks.choice import Choice, Loss, TaskSettings, chosen, name_of, try_out
 from fedloom.tasks.forms import FORMS
@@ -102,7 +103,9 @@ def assemble(
         clock, notes = with_devices_read(clock, clients.roster)
     read = {"partition": partition, "topology": topology, "clock": clock}
     experiment = experiment.model_copy(update=read)
-    world = replace(make_world(experiment, method, given, dataset, clients), device=place)
+    # Starting weights can follow the number of threads, as orthogonal ones do.
+    with repeatable(torch.device("cpu")):
+        world = replace(make_world(experiment, method, given, dataset, clients), device=place)
     if clock and experiment.links:
         devices = Devices(
             clock, experiment.links, clients.everyone, clients.names, world.key("devices")

@@ -46,12 +46,12 @@ class LocalRuntime:
 
     def map(self, jobs: Sequence[Callable[[World], T]]) -> list[T]:
         pipes = [pipe for _, pipe in self._children[: len(jobs) - 1]]
-        with _noticing_death():
+        with noticing_death():
             for pipe, job in zip(pipes, jobs[1:], strict=True):
                 pipe.send_bytes(cloudpickle.dumps(job)) if self._spawned else pipe.send(job)
         results = [jobs[0](self._world)]
         for pipe in pipes:
-            with _noticing_death():
+            with noticing_death():
                 result, error = pipe.recv()
             if error is not None:
                 raise error
@@ -59,7 +59,7 @@ class LocalRuntime:
         return results
 
     def grow(self, workers: int, note: Callable[[str], None]) -> None:
-        if workers == 1 or (_may_fork() and self._fork(workers - 1)):
+        if workers == 1 or (may_fork() and self._fork(workers - 1)):
             self.workers = workers
             return
         self.close()
@@ -72,7 +72,7 @@ class LocalRuntime:
             self.workers, self._spawned = workers, True
 
     def _fork(self, count: int) -> bool:
-        with warnings.catch_warnings(), _noticing_death():
+        with warnings.catch_warnings(), noticing_death():
             # The workers touch nothing that the progress bar's thread may have locked.
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
             return all(self._start("fork", self._world).recv() for _ in range(count))
@@ -89,7 +89,7 @@ class LocalRuntime:
             pipes = [self._start("spawn", None) for _ in range(count)]
         finally:
             sys.modules["__main__"] = main
-        with _noticing_death():
+        with noticing_death():
             for pipe in pipes:
                 pipe.send_bytes(packed)
             return next(filter(None, [pipe.recv() for pipe in pipes]), None)
@@ -174,13 +174,13 @@ def local_runtime(
         runtime.close()
 
 
-def _may_fork() -> bool:
+def may_fork() -> bool:
     """Windows cannot fork, and neither macOS's libraries nor CUDA survive it."""
     return sys.platform == "linux" and not torch.cuda.is_initialized()
 
 
 @contextmanager
-def _noticing_death() -> Iterator[None]:
+def noticing_death() -> Iterator[None]:
     try:
         yield
     except (EOFError, ConnectionError):
@@ -192,9 +192,9 @@ def _noticing_death() -> Iterator[None]:
 
 def _serve(world: World | None, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
     if world is not None:
-        pipe.send(_can_differentiate())
+        pipe.send(can_differentiate())
     else:
         torch.set_num_threads(1)
         keep_freed_memory()
@@ -211,23 +211,23 @@ def _serve(world: World | None, pipe: Connection) -> None:
         del job
 
 
-def attempted(job: Callable[[World], T], world: World) -> tuple[T | None, Exception | None]:
+def attempted(job: Callable[[Any], T], given: object) -> tuple[T | None, Exception | None]:
     """A job's result, or its error in a form that can leave the worker."""
     try:
-        return job(world), None
+        return job(given), None
     except (InputError, RunError) as error:
         return None, error
     except Exception:
         return None, RuntimeError(f"in a worker:\n{traceback.format_exc()}")
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
     os._exit(1)
 
 
-def _can_differentiate() -> bool:
+def can_differentiate() -> bool:
     """Autograd refuses to work after a fork once it has started threads for a GPU."""
     try:
         torch.ones((), requires_grad=True).backward()

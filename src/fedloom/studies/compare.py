@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from fedloom.files import write_json
 from fedloom.report.metrics import Metrics
 from fedloom.studies.comparison import Comparison, read_comparison
 from fedloom.studies.entrants import Entrant, entrants_of, method_of
-from fedloom.studies.runs import Attempt, Place, Runner
+from fedloom.studies.runs import Attempt, Place, Runner, is_small
 from fedloom.studies.summary import Outcome, summarise
 from fedloom.studies.times import add_times, check_target
 from fedloom.studies.tuning import Candidate, Tuning
@@ -110,16 +111,18 @@ class _Plan:
         elif any(len(entrant.candidates()) > 1 for entrant in entrants):
             self._notes.append("With a budget of 1, nothing was tuned: each method ran one draw.")
         self._entrants = entrants
-        self.runs, scorings = 0, {}
+        self.runs, self._small, scorings = 0, True, {}
         for entrant in entrants:
             candidates = entrant.candidates(self._budget)
             try:
                 for candidate in candidates:
                     method_of(read_experiment(entrant.experiment, candidate), entrant.given)
-                scorings[entrant.name] = _scoring(self._assembled(entrant, candidates[0]))
+                scorings[entrant.name] = _scoring(run := self._assembled(entrant, candidates[0]))
             except InputError as error:
                 hint = f"\nA table [variants.{entrant.name}] can give it settings of its own."
                 raise InputError(f"{entrant.name}: {error}{hint * (not entrant.given)}") from None
+            self._small &= is_small(run) and not entrant.given
+            del run
             self.runs += seeds + self._tuning_runs(entrant)
         self._scoring = _common(scorings)
         self._metric = Metrics(self._scoring).chosen
@@ -137,13 +140,8 @@ class _Plan:
     def _is_searched(self, entrant: Entrant) -> bool:
         return entrant.has_ranges or (self._sampler == "optuna" and len(entrant.candidates()) > 1)
 
-    def _prepared(self, entrant: Entrant, settings: dict[str, Any]) -> tuple[Runner, Experiment]:
-        experiment = read_experiment(entrant.experiment, settings)
-        method = entrant.given and method_of(experiment, entrant.given)
-        return replace(self._runner, given=replace(self._runner.given, method=method)), experiment
-
     def _assembled(self, entrant: Entrant, settings: dict[str, Any]) -> Assembly:
-        runner, experiment = self._prepared(entrant, settings)
+        runner, experiment = _prepared(self._runner, entrant, settings)
         return runner.host.assemble(experiment, runner.given)
 
     def _with_validation(self, experiment: Experiment, entrants: list[Entrant]) -> list[Entrant]:
@@ -191,11 +189,20 @@ class _Plan:
         return self._trials(entrant) * self._repeats(entrant)
 
     def carry_out(self, place: Place) -> Comparison:
-        outcomes, ends = {}, {}
-        for entrant in self._entrants:
-            tuned, trials, ends[entrant.name] = self._tune(place, entrant)
-            attempts = [self._attempt(place, entrant, tuned, seed, False) for seed in self._seeds]
-            outcomes[entrant.name] = Outcome(attempts, tuned, trials)
+        entrants, each = self._entrants, partial(self._runner.each, small=self._small)
+        searched = [entrant for entrant in entrants if self._repeats(entrant)]
+        found = each([partial(self._tune, place, entrant) for entrant in searched])
+        chosen: dict[str, Any] = {e.name: (e.candidates(self._budget)[0], [], []) for e in entrants}
+        chosen |= {entrant.name: own for entrant, own in zip(searched, found, strict=True)}
+        jobs = [
+            partial(self._attempt, place, entrant, chosen[entrant.name][0], seed, False)
+            for entrant in entrants
+            for seed in self._seeds
+        ]
+        attempts, outcomes, ends = iter(each(jobs)), {}, {}
+        for name, (tuned, trials, at_an_end) in chosen.items():
+            ends[name] = at_an_end
+            outcomes[name] = Outcome([next(attempts) for _ in self._seeds], tuned, trials)
         notes = self._notes + _cautions(outcomes, ends)
         summary = summarise(place.out, outcomes, self._seeds, self._scoring, notes)
         add_times(summary, outcomes, self._entrants[0].experiment.evaluate.target)
@@ -205,16 +212,14 @@ class _Plan:
         return read_comparison(place.out)
 
     def _tune(
-        self, place: Place, entrant: Entrant
+        self, place: Place, entrant: Entrant, runner: Runner
     ) -> tuple[Candidate, list[dict[str, Any]], list[str]]:
         """The chosen settings, all trials, and the keys whose best value is still at an end."""
         candidates, metric = entrant.candidates(self._budget), self._metric
         seeds = range(self._tuning_seed, self._tuning_seed + self._repeats(entrant))
-        if not seeds:
-            return candidates[0], [], []
 
         def score(candidate: Candidate) -> float | None:
-            attempts = [self._attempt(place, entrant, candidate, seed, True) for seed in seeds]
+            attempts = [self._attempt(place, entrant, candidate, s, True, runner) for s in seeds]
             scores = [attempt.result(f"validation_{metric.key}") for attempt in attempts]
             if all(attempt.run for attempt in attempts) and None in scores:
                 raise InputError(
@@ -241,9 +246,9 @@ class _Plan:
                 tuning.trial(candidate)
         planned = len(tuning.tried)
         while len(tuning.tried) < planned + self._further and (further := tuning.further()):
-            self._runner.observer.more(len(seeds))
+            runner.observer.more(len(seeds))
             tuning.trial(further)
-        self._runner.observer.note(f"{entrant.name} is tuned to {_written(tuning.best)}.")
+        runner.observer.note(f"{entrant.name} is tuned to {_written(tuning.best)}.")
         trials = [
             {"settings": each, "validation": value, "seeds": len(seeds)}
             for each, value in tuning.tried
@@ -251,7 +256,13 @@ class _Plan:
         return tuning.best, trials, tuning.at_an_end()
 
     def _attempt(
-        self, place: Place, entrant: Entrant, settings: Candidate, seed: int, tuning: bool
+        self,
+        place: Place,
+        entrant: Entrant,
+        settings: Candidate,
+        seed: int,
+        tuning: bool,
+        runner: Runner,
     ) -> Attempt:
         share = entrant.experiment.tune_validation if tuning else None
         own = {"seed": seed} | ({"partition.validation": share} if share else {})
@@ -260,10 +271,16 @@ class _Plan:
         # Only the last evaluation of a tuning run is read.
         if not (reported or evaluate.patience or evaluate.average):
             own["evaluate.every"] = MAX_ROUNDS
-        runner, experiment = self._prepared(entrant, settings | own)
+        runner, experiment = _prepared(runner, entrant, settings | own)
         label = f"{entrant.name}, seed {seed}" + f", tuning {_written(settings)}" * tuning
         runner.observer.watch("validation_" * tuning + self._metric.key)
         return runner.attempt(place, entrant.name, experiment, label)
+
+
+def _prepared(runner: Runner, entrant: Entrant, settings: Candidate) -> tuple[Runner, Experiment]:
+    experiment = read_experiment(entrant.experiment, settings)
+    method = entrant.given and method_of(experiment, entrant.given)
+    return replace(runner, given=replace(runner.given, method=method)), experiment
 
 
 def _written(settings: Candidate) -> str:

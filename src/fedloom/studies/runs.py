@@ -2,21 +2,28 @@
 
 import hashlib
 import json
+import math
 import os
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedloom.errors import Diverged
-from fedloom.experiment.assemble import Given
+from fedloom.experiment.assemble import Assembly, Given
+from fedloom.experiment.follower import Follower
 from fedloom.experiment.hosts import Host
 from fedloom.experiment.identity import comparable
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.experiment.settings import Experiment
+from fedloom.runtimes.side_by_side import Tell, may_run_side_by_side, side_by_side
+
+T = TypeVar("T")
+_SMALL_MODEL, _SMALL_DATA = 1 << 20, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,41 @@ class Runner:
         except Diverged as error:
             self.observer.note(f"{label}: {error.cause}")
             return Attempt(settings, None, error.cause)
+
+    def each(self, jobs: Sequence[Callable[["Runner"], T]], small: bool) -> list[T]:
+        """Small runs are quicker on a core each than on all cores in turn, with the same results.
+
+        Objects from Python may note things in the caller's process, so their runs stay in it.
+        """
+        given, workers = self.given, self.host.workers
+        plain = not (given.task or given.loss or given.metrics or given.parts)
+        local = type(self.host) is Host and not isinstance(self.observer, Follower)
+        if small and plain and local and 1 < workers <= len(jobs) / 2 and may_run_side_by_side():
+            apart = [partial(self._apart, job) for job in jobs]
+            if (results := side_by_side(apart, workers, self._hear)) is not None:
+                return results
+        return [job(self) for job in jobs]
+
+    def _apart(self, job: Callable[["Runner"], T], tell: Tell) -> T:
+        observer = Observer()
+        for name in (name for name in vars(Observer) if not name.startswith("_")):
+            setattr(observer, name, lambda *terms, name=name: tell((name, terms)))
+        return job(Runner(self.given, observer, Host(1, "cpu")))
+
+    def _hear(self, news: tuple[str, tuple[Any, ...]]) -> None:
+        getattr(self.observer, news[0])(*news[1])
+
+
+def is_small(assembly: Assembly) -> bool:
+    """Whether each core can hold a run of its own. Downloaded models bring threads of their own."""
+    world, experiment = assembly.world, assembly.experiment
+    inputs = world.dataset.train.inputs
+    return (
+        world.device.type == "cpu"
+        and not (experiment.partition.is_modelnet or experiment.model.name.startswith("hf:"))
+        and sum(tensor.numel() for tensor in world.model.start.values()) <= _SMALL_MODEL
+        and math.prod(inputs.shape) * inputs.dtype.itemsize <= _SMALL_DATA
+    )
 
 
 @cache
