@@ -33,6 +33,8 @@ lint: .venv/ready
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/lora.py
+	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/population.py
 	$(BIN)/python benchmarks/million.py

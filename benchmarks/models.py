@@ -20,6 +20,7 @@ from peers import nets
 from torch import Tensor, nn
 
 import fedloom
+from fedloom.models.unet import UNet
 
 CLIENTS, CLASSES = 20, 4
 
@@ -35,6 +36,7 @@ class Workload:
     tokens: int = 0
     private: bool = False
     """DP-SGD, for which the plain loop uses Opacus."""
+    masks: bool = False
 
     @property
     def lr(self) -> float:
@@ -43,7 +45,7 @@ class Workload:
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         rng, shape = np.random.default_rng(0), (CLIENTS * self.samples, *self.shape)
         x = rng.integers(0, self.tokens, shape) if self.tokens else rng.standard_normal(shape, "f")
-        return x, rng.integers(0, CLASSES, len(x))
+        return x, rng.integers(0, CLASSES, (len(x), *self.shape[1:]) if self.masks else len(x))
 
 
 WORKLOADS = {
@@ -52,9 +54,19 @@ WORKLOADS = {
     "lstm": Workload(nets.SensorLSTM, (6, 64), 160, 16),
     "transformer": Workload(nets.Encoder, (32,), 96, 16, tokens=1000),
     "dp-sgd": Workload(nets.OwnNet, (1, 28, 28), 160, 32, "sgd", private=True),
+    "segmentation": Workload(lambda s, n: UNet(s[0], n, 8, 3), (3, 64, 64), 16, 8, masks=True),
 }
 _resident: tuple[Workload, nn.Module, Tensor, Tensor]
 """Forked workers inherit it, so no data is sent to them."""
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Masks add the soft Dice loss, as fedloom's task does."""
+    loss = F.cross_entropy(logits, labels)
+    if labels.ndim > 1:
+        given, true = logits.softmax(1)[:, 1:], F.one_hot(labels, CLASSES).movedim(-1, 1)[:, 1:]
+        loss += 1 - (2 * (given * true).sum((2, 3)) / (given + true).sum((2, 3))).mean()
+    return loss
 
 
 def _train(clients: range, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -76,7 +88,7 @@ def _train(clients: range, weights: dict[str, np.ndarray]) -> dict[str, np.ndarr
             batches = [rows[torch.rand(len(rows)) < 1 / len(batches)] for _ in batches]
         for batch in batches:
             optimizer.zero_grad()
-            F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+            _loss(model(inputs[batch]), labels[batch]).backward()
             optimizer.step()
         for name, tensor in model.state_dict().items():
             total[name] += tensor
