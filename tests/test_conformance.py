@@ -16,6 +16,7 @@ from fedloom.engine.codec import encoded_size
 from fedloom.engine.ledger import Ledger
 from fedloom.engine.rounds import Engine
 from fedloom.methods import METHODS, FedAvg, HierFAvg
+from fedloom.methods.asynchronous import FedBuff
 from fedloom.training.trainer import Trainer
 
 
@@ -29,6 +30,16 @@ def test_every_registered_method_conforms(name, capsys):
     # A head in closed form has no trainers to compare.
     notes = int(name in ("class-means", "local-lda"))
     assert sorted(found) == ["Note"] * notes + ["Passed"] * (8 - notes)
+
+
+@pytest.mark.parametrize(
+    ("method", "clock"), [(FedBuff(buffer=2), {}), (HierFAvg(), {"over_selection": 0.5})]
+)
+@pytest.mark.slow
+def test_bytes_are_checked_with_uploads_on_their_way_and_stragglers(tmp_path, method, clock):
+    trial = Trial(method, {"clock": clock, "clients_per_round": 3, "rounds": 6}, tmp_path)
+    assert checks.every_byte_is_counted(trial).startswith("Passed")
+    assert trial.plain.summary["stragglers"] or trial.plain.summary["staleness"]
 
 
 def test_a_hierarchy_that_ends_between_cloud_rounds_conforms():

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from fedloom.engine.codec import encode
+from fedloom.engine.contract import Phase
 from fedloom.engine.node import SUMMED
-from fedloom.engine.rounds import Engine, Progress
+from fedloom.engine.rounds import Cursor, Engine, Progress
 from fedloom.engine.runtime import Runtime
 from fedloom.engine.scaling import with_scaling
 from fedloom.engine.steps import Outcomes, Steps
-from fedloom.engine.world import World
+from fedloom.engine.timeline import Taken
+from fedloom.engine.world import Clock, World
 from fedloom.evaluation.predictors import logits_of, owners
 from fedloom.keys import Key, seeded
 from fedloom.training.order import Order
@@ -44,6 +46,7 @@ class _Wire:
         """Channel, sender and receiver."""
         self.instructions = Counter[str]()
         """By step, the most numbers that its arguments held."""
+        self._on_their_way = defaultdict[tuple[int, str, str], list[int]](list)
 
     def map(self, jobs: Sequence[Any]) -> list[Any]:
         return [self._run(job) for job in jobs]
@@ -56,14 +59,25 @@ class _Wire:
             for channel, senders in turn.inbox.items():
                 self.arrived |= {(channel, each, turn.name) for each in senders if each != SUMMED}
         done = list(job.performed(self._world))
+        collected = job.collected(self._world, done)
         for outcome, letters in done:
-            for letter in letters:
-                size = len(encode(letter.content))
-                for receiver in letter.receivers:
-                    self.sent[job.clock.overall, letter.channel.name, outcome.name, receiver] += (
-                        size
-                    )
-        return job.collected(self._world, done)
+            for letter, sent in zip(letters, outcome.sent, strict=True):
+                size, source = len(encode(letter.content)), (letter.channel.name, outcome.name)
+                if sent.queued:
+                    self._on_their_way[job.clock.overall, *source].append(size)
+                for receiver in () if sent.queued else letter.receivers:
+                    self.sent[job.clock.overall, *source, receiver] += size
+        return collected
+
+    def take(self, taken: Taken, clock: Clock) -> None:
+        """With a clock, an upload counts in the round that uses it, and a straggler's in none."""
+        used = {upload.sequence for upload in taken.uploads}
+        for upload in sorted([*taken.uploads, *taken.stragglers], key=lambda each: each.sequence):
+            parent = self._world.topology.parents[upload.sender]
+            for channel, *_ in upload.messages:
+                size = self._on_their_way[upload.round, channel, upload.sender].pop(0)
+                if upload.sequence in used:
+                    self.sent[clock.overall, channel, upload.sender, parent] += size
 
 
 def _numbers_in(value: Any) -> int:
@@ -73,6 +87,12 @@ def _numbers_in(value: Any) -> int:
 
 
 class _WiredEngine(Engine):
+    runtime: _Wire
+
+    def _arrive(self, taken: Taken, phase: Phase, clock: Clock, cursor: Cursor) -> dict[str, int]:
+        self.runtime.take(taken, clock)
+        return super()._arrive(taken, phase, clock, cursor)
+
     def runtime_for(self, names: Iterable[str]) -> Runtime:
         return self.runtime
 
