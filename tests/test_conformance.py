@@ -37,7 +37,7 @@ def test_every_registered_method_conforms(name, capsys):
 )
 @pytest.mark.slow
 def test_bytes_are_checked_with_uploads_on_their_way_and_stragglers(tmp_path, method, clock):
-    trial = Trial(method, {"clock": clock, "clients_per_round": 3, "rounds": 6}, tmp_path)
+    trial = Trial(method, {"clock": clock, "clients_per_round": 4, "rounds": 6}, tmp_path)
     assert checks.every_byte_is_counted(trial).startswith("Passed")
     assert trial.plain.summary["stragglers"] or trial.plain.summary["staleness"]
 
