@@ -107,8 +107,8 @@ EVERY = [n if n in PAPERS else pytest.param(n, marks=pytest.mark.remote) for n i
 @pytest.mark.parametrize("name", EVERY)
 def test_sites_give_the_result_of_a_local_run(relay, name):
     settings = {"method.name": name, "model.batch_norm": name == "fedbn"} | PAPERS.get(name, {})
-    if name == "central":
-        with pytest.raises(InputError, match="pools the data"):
+    if name == "central" or METHODS[name].asynchronous:
+        with pytest.raises(InputError, match=r"pools the data|only on a simulated \[clock\]"):
             relay.run(settings)
         return
     expect_same(relay.run(settings), relay.locally(settings))

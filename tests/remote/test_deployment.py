@@ -57,7 +57,8 @@ def test_both_logs_account_for_a_message_of_several_chunks(deployment, tmp_path)
         ours = [
             e["sha256"] for e in central.entries if (e.get("site"), e.get("run")) == (site, name)
         ]
-        assert ours == [e["sha256"] for e in fedloom.log(folder).entries if e.get("run") == name]
+        messages = (e for e in fedloom.log(folder).entries if e["event"] in ("request", "reply"))
+        assert ours == [e["sha256"] for e in messages if e.get("run") == name]
     with pytest.raises(fedloom.RunError, match="largest_message"):
         deployment.run(
             tmp_path / "limited", {"model.hidden": [1200, 1200], "sites.largest_message": 1}
