@@ -49,7 +49,15 @@ def test_a_message_has_the_trainable_weights_and_no_checkpoint_has_the_base(tmp_
     trainable = encoded_size({name: module.state_dict()[name] for name in TRAINED})
     sizes = [line["bytes"] for line in ledger_of(run) if line["round"]]
     assert sizes and all(trainable <= size < trainable + 100 for size in sizes)
-    assert run.summary["fingerprint"] == sent.summary["fingerprint"]
+    # Statistics that are held apart keep a model from the compiled trainer, which rounds otherwise.
+    assert [each.summary["plan"]["backend"] for each in (run, sent)] == ["vectorised", "compiled"]
+    models = (safetensors.torch.load_file(each.path / "model.safetensors") for each in (run, sent))
+    torch.testing.assert_close(*models, rtol=0, atol=1e-6)
+    alike = [
+        run_small(tmp_path / str(s), {"model.send_frozen": s, "train.kernels": False}, model=module)
+        for s in (False, True)
+    ]
+    assert alike[0].summary["fingerprint"] == alike[1].summary["fingerprint"]
     assert any("are frozen" in note for note in run.summary["notes"])
 
     def holders(folder):
