@@ -30,7 +30,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready .venv-peers/ready
+bench: .venv/ready .venv-peers/ready .venv-blazefl/ready
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/lora.py
@@ -52,4 +52,10 @@ bench: .venv/ready .venv-peers/ready
 .venv-peers/ready: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+# BlazeFL needs a free-threaded Python, which conda-forge has.
+.venv-blazefl/ready: benchmarks/peers/requirements-blazefl.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-blazefl --channel conda-forge python-freethreading=3.14 pip
+	.venv-blazefl/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -99,7 +99,8 @@ def on_ray(system: System) -> System:
 def peer(script: str, python: Path, data: Path, terms: Path, processes: int = 1) -> System:
     def command(workload: Workload, out: Path) -> list[str]:
         return [
-            str(python),
+            # Resolving the interpreter's symbolic link would leave its virtual environment.
+            str(python.absolute()),
             *(_torchrun(processes) if processes > 1 else []),
             str(PEERS / script),
             f"--model={workload.model}",

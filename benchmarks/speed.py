@@ -1,4 +1,4 @@
-"""Times FedAvg on Fashion-MNIST in fedloom, Flower and pfl, and prints a Markdown table.
+"""Times FedAvg on Fashion-MNIST in fedloom, Flower, pfl and BlazeFL, and prints a table.
 
 The systems take turns within each try, so that a slow spell of the machine falls on all of them.
 Only figures from the same run of this script can be compared.
@@ -24,9 +24,10 @@ LABELS = {
     "flower": "Flower",
     "pfl1": "pfl, one process",
     "pfl2": "pfl, two processes",
+    "blazefl": "BlazeFL",
 }
 
-PEERS = "flower", "pfl1", "pfl2"
+PEERS = "flower", "pfl1", "pfl2", "blazefl"
 ONLY_ON = {"ray": "silo", "bfloat16": "resnet"}
 
 # fedloom writes a checkpoint every 5 s or more, and its mean has to pay for some.
@@ -161,30 +162,24 @@ def parse_arguments() -> argparse.Namespace:
         )
     parser.add_argument("--tries", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, help="instead of each workload's own count")
-    parser.add_argument(
-        "--peers-python",
-        type=Path,
-        default=launch.PEERS.parents[1] / ".venv-peers/bin/python",
-        help="an interpreter with benchmarks/peers/requirements.txt (default: %(default)s)",
-    )
+    for name in "peers", "blazefl":
+        default = launch.PEERS.parents[1] / f".venv-{name}/bin/python"
+        parser.add_argument(f"--{name}-python", type=Path, default=default, help="%(default)s")
     launch.add_data_option(parser)
     arguments = parser.parse_args()
     if arguments.tries < 1:
         parser.error("--tries must be at least 1")
     if arguments.rounds is not None and arguments.rounds < 2:
         parser.error("--rounds must be at least 2, because round 1 is the warm-up")
-    if set(arguments.systems) & set(PEERS) and not arguments.peers_python.is_file():
-        parser.error(
-            f"{arguments.peers_python} does not exist. Install benchmarks/peers/requirements.txt "
-            "in a virtual environment, and name its interpreter with --peers-python."
-        )
+    for name in {key if key == "blazefl" else "peers" for key in arguments.systems if key in PEERS}:
+        if not (python := getattr(arguments, f"{name}_python")).is_file():
+            parser.error(f"{python} does not exist. Install it with: make .venv-{name}/ready")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
-    # Resolving the interpreter's symbolic link would leave its virtual environment.
-    python, data = arguments.peers_python.absolute(), arguments.data
+    python, data = arguments.peers_python, arguments.data
     scratch = tempfile.TemporaryDirectory()
     agreed = Path(scratch.name, "terms.npz")
     available = {
@@ -194,6 +189,7 @@ def main() -> None:
         "flower": launch.peer("flower_fedavg.py", python, data, agreed),
         "pfl1": launch.peer("pfl_fedavg.py", python, data, agreed),
         "pfl2": launch.peer("pfl_fedavg.py", python, data, agreed, processes=2),
+        "blazefl": launch.peer("blazefl_fedavg.py", arguments.blazefl_python, data, agreed),
     }
     rows: list[list[str]] = []
     try:
