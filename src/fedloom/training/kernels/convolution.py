@@ -180,14 +180,15 @@ def fill_planes(code: Code, s: Shape, planes: Array, x: Rows, client: Value, lan
 
 def best(code: Code, rivals: list[Value]) -> tuple[Value, Value]:
     """As in PyTorch, the first of equals wins, and NaN is passed on."""
-    emit, top, corner = code.emit, rivals[0], code.bytes_of(0)
+    emit, top, corner = code.emit, rivals[0], code.zero
     for number, value in enumerate(rivals[1:], 1):
         nan = emit.fcmp_unordered("uno", value, value)
         wins = emit.or_(emit.fcmp_ordered(">", value, top), nan)
         top = emit.select(wins, value, top)
-        corner = emit.select(wins, code.bytes_of(number), corner)
+        corner = emit.select(wins, code.constant(number), corner)
     dead = emit.fcmp_ordered("<=", top, code.zero)
-    return emit.select(dead, code.zero, top), emit.select(dead, code.bytes_of(_DEAD), corner)
+    corner = emit.select(dead, code.constant(_DEAD), corner)
+    return emit.select(dead, code.zero, top), code.to_bytes(corner)
 
 
 @cache
@@ -243,7 +244,7 @@ def _keep(code: Code, gradients: Array, at: tuple[Any, ...], each: Value, apart:
 def routed(code: Code, s: Any, gradient: Value, corner: Value) -> list[Value]:
     if not s.ending:
         return [gradient]
-    won = (code.emit.icmp_unsigned("==", corner, code.bytes_of(n)) for n in range(s.window**2))
+    won = (code.equal_to(corner, number) for number in range(s.window**2))
     return [code.emit.select(each, gradient, code.zero) for each in won]
 
 
@@ -261,6 +262,9 @@ def _to_weights(
     emit, (height, width) = code.emit, s.kernel
     tall = height if 2 * height * width + 4 <= s.registers else 1
     count, _ = _tile(s, s.outputs, 1, lambda t, _: t * (tall * width + 1) + 1)
+    # With fewer than eight sums, each product would wait for the one before it.
+    if count * tall * width < 8 <= height * width <= s.registers - 2:
+        tall, count = height, 1
     taps = list(product(range(tall), range(width)))
     with code.loop(s.outputs, count) as o, code.loop(s.inputs) as c, code.loop(height, tall) as i:
         sums = {(t, tap): code.register(code.zero) for t in range(count) for tap in taps}

@@ -108,7 +108,7 @@ def pays(s: Shape, samples: int, in_order: bool) -> bool:
         return s.stays or s.ending == "pool" or more <= 32
     fills_lanes = samples > 0.55 * LANES * math.ceil(samples / LANES)
     small = math.prod(s.size) <= 64
-    return fills_lanes and in_order and (s.stays or more <= 32 or small or s.ending == "pool")
+    return fills_lanes and (s.stays or (in_order and (more <= 32 or small or s.ending == "pool")))
 
 
 def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor | None:

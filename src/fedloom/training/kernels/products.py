@@ -88,9 +88,11 @@ def _kernel(lanes: int, vectors: int, flipped: bool, whole: bool) -> Kernel:
             turn = code.times(emit.urem(emit.udiv(top, top.type(rows)), top.type(vectors)), lanes)
             next_rows = at(0, n, code.plus(top, rows))[0]
             with code.loop(depth) as k:
-                ahead = code.times(k, vectors * lanes) if flipped else emit.mul(k, strides[4])
-                b.prefetch(((next_panel, ahead, turn),), first_lanes)
-                a.prefetch(((*next_rows, emit.mul(k, a_step)),), first_lanes)
+                # With AVX2, these loads would take the place of those that feed the products.
+                if lanes > 8:
+                    ahead = code.times(k, vectors * lanes) if flipped else emit.mul(k, strides[4])
+                    b.prefetch(((next_panel, ahead, turn),), first_lanes)
+                    a.prefetch(((*next_rows, emit.mul(k, a_step)),), first_lanes)
                 values, along = [panel[k, v] for v in range(vectors)], emit.mul(k, strides[2])
                 for r, (place,) in enumerate(read):
                     term = code.spread(a.floats()[(*place, along), 0])

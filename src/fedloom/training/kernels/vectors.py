@@ -21,6 +21,8 @@ class Lanes(NamedTuple):
     start: Value
     mask: Value | None
     """``None`` if it is known to be whole."""
+    whole: Value | None = None
+    """Whether it is whole, where only the running kernel knows."""
 
 
 class Array:
@@ -80,6 +82,12 @@ class Rows:
     def store(self, indices: tuple[Any, ...], lanes: Lanes, value: Value) -> None:
         if lanes.mask is None:
             self._code.emit.store(value, self._whole(indices, lanes), align=1)
+        elif lanes.whole is not None and self._code.lanes == 8:
+            # On AMD processors with AVX2, a masked store costs twenty plain ones.
+            with self._code.emit.if_else(lanes.whole, likely=True) as branches:
+                for branch, mask in zip(branches, (None, lanes.mask), strict=True):
+                    with branch:
+                        self.store(indices, Lanes(lanes.start, mask), value)
         else:
             arguments = [value, self._address(indices, lanes), _WORD(4), lanes.mask]
             self._code.intrinsic("masked.store", ir.VoidType(), arguments, ".p0")
@@ -191,7 +199,8 @@ class Code:
         each = self._shuffled(
             self.emit.insert_element(words(None), left, _WORD(0)), [0] * self.lanes
         )
-        return Lanes(start, self.emit.icmp_signed("<", words(list(range(self.lanes))), each))
+        mask = self.emit.icmp_signed("<", words(list(range(self.lanes))), each)
+        return Lanes(start, mask, self.emit.icmp_signed(">=", left, _WORD(self.lanes)))
 
     def part(self, start: Any, shift: int, left: int) -> Lanes:
         """In an axis of a fixed length, the vector at start + shift, with ``left`` values to go."""
@@ -283,8 +292,14 @@ class Code:
             square = [self.emit.shuffle_vector(*pair, order) for pair in pairs for order in orders]
         return square
 
-    def bytes_of(self, number: int) -> Value:
-        return self._bytes([number] * self.lanes)
+    def to_bytes(self, values: Value) -> Value:
+        return self.emit.fptosi(values, self._bytes)
+
+    def equal_to(self, values: Value, number: int) -> Value:
+        """Of bytes. They are compared as words, because the result chooses among floats."""
+        words = ir.VectorType(_WORD, self.lanes)
+        widened = self.emit.zext(values, words)
+        return self.emit.icmp_unsigned("==", widened, words([number] * self.lanes))
 
     @contextmanager
     def loop(self, stop: int | Value, step: int = 1) -> Iterator[Value]:

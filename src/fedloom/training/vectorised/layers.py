@@ -242,7 +242,17 @@ def reshape(stack: Pass, input: Tensor, *sizes: Any, shape: Any = None) -> Tenso
 
 
 def concatenate(stack: Pass, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if stack.all_kernels and dim == 1 and all(map(has_samples_last, tensors)):
+        return torch.cat([each.movedim(1, -1) for each in tensors], 1).movedim(-1, 1)
     return torch.cat(list(tensors), _axis(dim))
+
+
+def interpolate(stack: Pass, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only copies of the nearest pixel are sure to be the same at every place in a stack."""
+    nearest = not args[2:] and kwargs.get("mode", "nearest") == "nearest"
+    if stack.all_kernels and nearest and has_samples_last(input):
+        return pooling(F.interpolate, 2, stack, input, *args, **kwargs)
+    return client_by_client(F.interpolate, stack, input, *args, **kwargs)
 
 
 def size(stack: Pass, input: Tensor, dim: int | None = None) -> Any:
@@ -297,6 +307,7 @@ FUNCTIONS: dict[Any, Rule] = {
     **dict.fromkeys([torch.transpose, "transpose"], transpose),
     F.linear: dense,
     torch.cat: concatenate,
+    F.interpolate: interpolate,
     "size": size,
     "contiguous": lambda stack, x: x,
     getattr: attribute,

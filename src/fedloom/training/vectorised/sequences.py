@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedloom.training.kernels import stacked
+from fedloom.training.dropout import in_bits
+from fedloom.training.kernels import operators, stacked
 from fedloom.training.kernels.activations import Activation
+from fedloom.training.kernels.attention import attend
 from fedloom.training.kernels.operators import product
 from fedloom.training.kernels.recurrence import GRU, LSTM
 from fedloom.training.vectorised.layers import Pass, client_by_client, dense, keyed_dropout
@@ -142,6 +144,12 @@ def _block(block: Any, stack: Pass, x: Tensor, own: Own) -> Tensor:
 
 
 def _attention(layer: Any, stack: Pass, projected: Tensor) -> Tensor:
+    rate = layer.dropout if layer.training else 0
+    if layer.batch_first and rate < 0.99 and (stack.attends or not rate):
+        shape = projected.shape[1] * layer.num_heads, *[projected.shape[2]] * 2
+        if stacked.usable(projected) and not (rate and math.prod(shape) % operators.LANES):
+            terms = (stack.draw("bits", shape), *in_bits(rate)) if rate else None
+            return attend(projected, layer.num_heads, terms)
     order = (3, 0, 1, 4, 2, 5) if layer.batch_first else (3, 0, 2, 4, 1, 5)
     heads = projected.unflatten(3, (3, layer.num_heads, -1)).permute(order).contiguous()
     queries, keys, values = heads.flatten(1, 3).unbind()
