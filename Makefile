@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-modules test-release test-remote test-weights lint bench
+.PHONY: demo test test-slow test-modules test-release test-remote test-weights test-gpu lint bench
 
 demo: .venv/ready
 	$(BIN)/fedloom demo
@@ -23,6 +23,10 @@ test-remote: .venv/ready
 
 test-weights: .venv/ready
 	$(BIN)/pytest -q -m weights
+
+test-gpu: .venv/ready .venv-peers/ready
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/speed.py --device cuda --systems fedloom,pfl1
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -23,16 +23,9 @@ CASES = [
 def measure(method: str, clients: int, at_once: int, options: argparse.Namespace) -> list[str]:
     """An update's time includes the checkpoints. Those in flight at the end were trained too."""
     each = at_once if method == "fedavg" else 10
-    experiment = {
-        "rounds": options.updates // each,
-        "clients_per_round": at_once,
-        "data": {"source": str(options.data)},
-        "partition": {"kind": "overlap", "clients": clients, "samples_per_client": 60},
-        "model": {"name": "lenet5"},
-        "train": {"batch_size": 10},
-        "method": {"name": method},
-        "evaluate": {"every": 10**9},
-    }
+    experiment = launch.cross_device(
+        method, clients, at_once, options.updates // each, options.data
+    )
     with tempfile.TemporaryDirectory() as folder:
         run = fedloom.run(experiment, Path(folder, "run"), workers=options.workers, progress=False)
         later = [line["seconds"] for line in run.metrics[1:]]

@@ -41,6 +41,7 @@ class Workload:
     alpha: float | None = None
     """Of a Dirichlet split. By default the shards are equal and IID."""
     tested: int = 10_000
+    device: str = "cpu"
 
 
 # There are just enough rounds to leave chance well behind, so that accuracies can be compared.
@@ -83,11 +84,26 @@ def experiment_of(workload: Workload, data: Path) -> dict[str, Any]:
     }
 
 
+def cross_device(method: str, clients: int, cohort: int, rounds: int, data: Path) -> dict[str, Any]:
+    """LeNet-5 on any number of clients, which overlap."""
+    return {
+        "rounds": rounds,
+        "clients_per_round": cohort,
+        "data": {"source": str(data)},
+        "partition": {"kind": "overlap", "clients": clients, "samples_per_client": 60},
+        "model": {"name": "lenet5"},
+        "train": {"batch_size": 10},
+        "method": {"name": method},
+        "evaluate": {"every": 10**9},
+    }
+
+
 def fedloom(data: Path, *options: str) -> System:
     def command(workload: Workload, out: Path) -> list[str]:
         file = out.with_suffix(".toml")
         file.write_text(tomli_w.dumps(experiment_of(workload, data)), encoding="utf-8")
-        return [sys.executable, "-m", "fedloom", "run", str(file), "--out", str(out), *options]
+        words = "run", str(file), "--out", str(out), "--device", workload.device, *options
+        return [sys.executable, "-m", "fedloom", *words]
 
     return command
 
@@ -126,8 +142,11 @@ def measure(system: System, workload: Workload, sampling_share: float = 0.0) -> 
         metrics, summary = out / "metrics.jsonl", out / "summary.json"
         command = system(workload, out)
         environment = os.environ | offline.prepare(scratch)
-        # pfl would take a GPU if it saw one, and the comparison is of the same cores.
-        environment |= {"RAY_TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+        # The peers take a GPU if they see one, and fedloom takes all that it sees.
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] * (
+            workload.device == "cuda"
+        )
+        environment |= {"RAY_TMPDIR": folder, "CUDA_VISIBLE_DEVICES": gpu}
 
         launched = time.perf_counter()
         with log.open("wb") as output:
@@ -157,8 +176,10 @@ def measure(system: System, workload: Workload, sampling_share: float = 0.0) -> 
         seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
         if len(seconds) != workload.rounds:
             raise RunError(f"{len(seconds)} of {workload.rounds} rounds ran:\n{_tail(log)}")
-        accuracy = json.loads(summary.read_text())["accuracy"]
-        return Measurement(seconds, first_round_at, sampler.peak_bytes or None, accuracy)
+        found = json.loads(summary.read_text())
+        if found["device"] != workload.device or "reference" in found.get("trainer", ""):
+            raise RunError(f"It ran on {found['device']}, with the plan {found.get('plan')}.")
+        return Measurement(seconds, first_round_at, sampler.peak_bytes or None, found["accuracy"])
 
 
 def help_seconds() -> float:
@@ -185,7 +206,7 @@ def hardware() -> str:
     ]
     processor = names[0] if names else platform.machine()
     memory = psutil.virtual_memory().total / 2**30
-    return f"{processor}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, no GPU in use"
+    return f"{processor}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB"
 
 
 def mebibytes(size: int | None) -> str:

@@ -31,16 +31,7 @@ def measure(method: str, clients: int, rounds: int, data: Path) -> list[str]:
         return results
 
     LocalRuntime.map = timed
-    experiment = {
-        "rounds": rounds,
-        "clients_per_round": COHORT,
-        "data": {"source": str(data)},
-        "partition": {"kind": "overlap", "clients": clients, "samples_per_client": 60},
-        "model": {"name": "lenet5"},
-        "train": {"batch_size": 10},
-        "method": {"name": method},
-        "evaluate": {"every": 10**9},
-    }
+    experiment = launch.cross_device(method, clients, COHORT, rounds, data)
     with tempfile.TemporaryDirectory() as folder:
         start, out = time.perf_counter(), Path(folder, "run")
         run = fedloom.run(experiment, out=out, workers=1)

@@ -21,16 +21,9 @@ def main() -> None:
     for method in arguments.only:
         means: dict[int, list[float]] = {1000: [], arguments.clients: []}
         for clients in list(means) * arguments.tries:
-            experiment = {
-                "rounds": arguments.rounds + 2,
-                "clients_per_round": 100,
-                "data": {"source": str(arguments.data)},
-                "partition": {"kind": "overlap", "clients": clients, "samples_per_client": 60},
-                "model": {"name": "lenet5"},
-                "train": {"batch_size": 10},
-                "method": {"name": method},
-                "evaluate": {"every": 10**9},
-            }
+            experiment = launch.cross_device(
+                method, clients, 100, arguments.rounds + 2, arguments.data
+            )
             seconds = round_seconds(assemble(read_experiment(experiment), Given(), "cpu"), 2)
             means[clients].append(statistics.fmean(seconds[1:]))
             launch.progress(f"{method}, {clients:,} clients: {means[clients][-1]:.3f} s a round")

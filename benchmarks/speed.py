@@ -162,6 +162,7 @@ def parse_arguments() -> argparse.Namespace:
         )
     parser.add_argument("--tries", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, help="instead of each workload's own count")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     for name in "peers", "blazefl":
         default = launch.PEERS.parents[1] / f".venv-{name}/bin/python"
         parser.add_argument(f"--{name}-python", type=Path, default=default, help="%(default)s")
@@ -171,6 +172,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--tries must be at least 1")
     if arguments.rounds is not None and arguments.rounds < 2:
         parser.error("--rounds must be at least 2, because round 1 is the warm-up")
+    if arguments.device == "cuda" and not set(arguments.systems) <= {"fedloom", "pfl1"}:
+        parser.error("On a GPU, the systems are fedloom and pfl1.")
     for name in {key if key == "blazefl" else "peers" for key in arguments.systems if key in PEERS}:
         if not (python := getattr(arguments, f"{name}_python")).is_file():
             parser.error(f"{python} does not exist. Install it with: make .venv-{name}/ready")
@@ -195,7 +198,8 @@ def main() -> None:
     try:
         for name in arguments.only:
             workload = launch.WORKLOADS[name]
-            workload = replace(workload, rounds=arguments.rounds or workload.rounds)
+            rounds = arguments.rounds or workload.rounds
+            workload = replace(workload, rounds=rounds, device=arguments.device)
             systems = {k: available[k] for k in arguments.systems if ONLY_ON.get(k, name) == name}
             terms.write_terms(world := terms.world_of(launch.experiment_of(workload, data)), agreed)
             floor = terms.floor_seconds(world)

@@ -1,4 +1,5 @@
 import gc
+import json
 
 import pytest
 import torch
@@ -47,3 +48,18 @@ def quick_figures(request, monkeypatch):
 def lab(tmp_path_factory, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDLOOM_DATA", str(tmp_path / "cache"))
     return Lab(tmp_path_factory.getbasetemp() / "models", tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a very small DINOv2."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    Dinov2Model(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]})
+    )
+    return str(folder)

@@ -390,3 +390,24 @@ def test_side_by_side_jobs_are_heard_in_order_up_to_the_first_error():
     with pytest.raises(fedloom.RunError, match="worker was killed"):
         side_by_side([lambda _: os._exit(1)], 2, heard.append)
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("method", ["fedavg", "local"])
+def test_a_large_test_set_is_sampled_for_the_curves_and_never_for_the_results(tmp_path, method):
+    x = np.random.default_rng(0).standard_normal((3101, 4), np.float32)
+    y = (x[:, 0] + x[:, 1] > 0).astype(int)
+    data = {"train": (x[:100], y[:100]), "test": (x[100:], y[100:])}
+    experiment = {"rounds": 3, "partition": {"clients": 2}, "method": {"name": method}}
+    whole = fedloom.run(experiment, tmp_path / "run", data=data, workers=1)
+    found = fedloom.compare(
+        experiment, tmp_path / "c", methods=[method], seeds=1, data=data, workers=1
+    )
+    [folder] = (tmp_path / "c").glob("runs/*/*")
+    sampled = fedloom.Run(folder)
+    assert "1,000 of the test samples" in str(found.summary["notes"])
+    for key in "accuracy", "loss", "fingerprint":
+        assert sampled.summary[key] == whole.summary[key]
+    for ours, theirs in zip(sampled.metrics[:2], whole.metrics, strict=False):
+        assert 2000 * ours["accuracy"] == pytest.approx(round(2000 * ours["accuracy"]))
+        assert 0 < abs(ours["accuracy"] - theirs["accuracy"]) < 0.05
+    assert sampled.metrics[2]["accuracy"] == whole.metrics[2]["accuracy"]

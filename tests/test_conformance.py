@@ -257,7 +257,7 @@ def test_a_loss_that_cannot_be_stacked_passes_with_a_note(capsys):
             return losses[batch.y > 0].sum() / len(losses)
 
     fedloom.check_method(Selects, {"rounds": 1})
-    assert "Note: the slower reference trainer is used, because" in capsys.readouterr().out
+    assert "Note: the reference trainer is used, because" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -24,20 +22,6 @@ IMAGES = RNG.integers(256, size=(60, 1, 8, 8), dtype=np.uint8), np.arange(60) % 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDLOOM_DATA", str(tmp_path / "data"))
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    from transformers import Dinov2Config, Dinov2Model
-
-    folder = tmp_path_factory.mktemp("tiny")
-    torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=2, image_size=28)
-    Dinov2Model(config).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(
-        json.dumps({"image_mean": MEAN, "image_std": STD})
-    )
-    return str(folder)
 
 
 def scaled(pixels):

@@ -14,7 +14,10 @@ from torch.nn.utils import prune
 from fedloom.data.dataset import Split
 from fedloom.data.samples import Samples
 from fedloom.data.schema import Schema
+from fedloom.experiment.assemble import Given, assemble
+from fedloom.experiment.file import read_experiment
 from fedloom.keys import Key
+from fedloom.models.unet import UNet
 from fedloom.tasks.classification import MultiLabel
 from fedloom.training.bound import Noise
 from fedloom.training.compiled import feeding, layers, layout, normalised, trainer
@@ -312,3 +315,35 @@ def test_compiled_clipping_is_that_of_one_sample_at_a_time(build, task, moving):
             results[name] = bench.trainer.serve([order])[0].weights
             assert list(bench.trainer.used) == ["compiled" if name == "stacked" else name]
         torch.testing.assert_close(*results.values(), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("second", "batch", "backend"),
+    [
+        (nn.Conv2d(16, 16, 3, padding=1), 16, "compiled"),
+        (nn.Conv2d(16, 16, 3, padding=2, dilation=2), 16, "reference"),
+        (nn.ConvTranspose2d(16, 16, 3, padding=1), 16, "reference"),
+        (nn.ConvTranspose2d(16, 16, 3, padding=1), 2, "vectorised"),
+    ],
+)
+def test_a_large_step_that_kernels_do_not_cover_takes_the_reference(second, batch, backend):
+    end = nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 16 * 16, 3)
+    network = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), second, *end)
+    data = np.zeros((40, 3, 32, 32), np.float32), np.arange(40) % 3
+    world = assemble(
+        read_experiment({"rounds": 1, "partition": {"clients": 2}}), Given(data, network)
+    ).world
+    fit = Fit(world.model.initial, world.samples(world.clients.train, world.clients.names[0]))
+    new, old = (
+        world.trainer.plan(Order(fit, TrainSettings(batch_size=batch, all_kernels=every), Key()))
+        for every in (True, False)
+    )
+    assert new.backend == backend and old.backend != "reference"
+
+
+def test_a_u_net_keeps_its_samples_in_the_lanes():
+    def build():
+        return nn.Sequential(UNet(2, 2, 16, 1), nn.Flatten(), nn.Linear(160, 3))
+
+    bench = Bench((2, 8, 10), build, sizes=(16, 16, 9, 7))
+    check(bench, "vectorised", {"batch_size": 16, "lr": 0.001}, uses=["_GroupNorm"])

@@ -14,17 +14,20 @@ import pytest
 import torch
 from support import SMALL, Notes, run_small, small
 
+from fedloom.data.dataset import Split
+from fedloom.data.samples import Samples
+from fedloom.data.schema import Schema
 from fedloom.errors import InputError
-from fedloom.experiment import assemble
 from fedloom.methods.fedavg import FedAvg
-from fedloom.runtimes import local
+from fedloom.runtimes import children, devices, local
 from fedloom.runtimes.packing import for_a_cluster, for_this_machine
+from fedloom.training import resident
 
 SCRIPT = f"""
 import fedloom
 from fedloom.methods.fedavg import FedAvg
 from fedloom.report import page
-from fedloom.runtimes import local
+from fedloom.runtimes import children
 
 class Halved(FedAvg):
     def descend(self, state, change):
@@ -33,7 +36,7 @@ class Halved(FedAvg):
 print("started")
 page._save = lambda *_: dict(png="", width=1)
 # A forked worker finds this when the caller's autograd has started threads for a GPU.
-local.can_differentiate = lambda: False
+children.can_differentiate = lambda: False
 for workers in 1, 2:
     run = fedloom.run({SMALL}, f"run{{workers}}", method=Halved(), workers=workers)
     print(run.summary["fingerprint"])
@@ -46,7 +49,7 @@ def old_gpu(monkeypatch):
         raise RuntimeError("CUDA error: no kernel image is available\nAdvice on debugging.")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(assemble, "_try_gpu", fail)
+    monkeypatch.setattr(devices, "_try_gpu", fail)
 
 
 def test_auto_passes_over_a_gpu_that_the_build_does_not_support(old_gpu):
@@ -54,12 +57,12 @@ def test_auto_passes_over_a_gpu_that_the_build_does_not_support(old_gpu):
     assert world.device.type == "cpu"
     assert "The CPU is used" in world.notes[-1] and "no kernel image" in world.notes[-1]
     with pytest.raises(InputError, match=r"cannot run on this GPU.*--device cpu"):
-        assemble.choose_device("cuda")
+        devices.choose_device("cuda")
 
 
 def test_a_working_gpu_is_taken_unless_the_cpu_is_asked_for(old_gpu, monkeypatch):
-    monkeypatch.setattr(assemble, "_try_gpu", lambda: None)
-    chosen = [assemble.choose_device(name).type for name in ("auto", "cuda", "cpu")]
+    monkeypatch.setattr(devices, "_try_gpu", lambda: None)
+    chosen = [devices.choose_device(name).type for name in ("auto", "cuda", "cpu")]
     assert chosen == ["cuda", "cuda", "cpu"]
 
 
@@ -68,10 +71,49 @@ def test_deterministic_algorithms_are_asked_for_on_a_gpu_and_only_meanwhile(monk
     # The public function also imports PyTorch's compiler, which takes seconds.
     setter = torch._C._set_deterministic_algorithms
     monkeypatch.setattr(torch, "use_deterministic_algorithms", setter)
-    with local.repeatable(torch.device("cuda")):
+    with devices.repeatable(torch.device("cuda")):
         assert torch.are_deterministic_algorithms_enabled() and torch.backends.cudnn.deterministic
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_each_further_gpu_of_the_same_kind_gets_a_worker_that_sees_only_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 7,2,5")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["A100", "A100", "T4", "A100"].__getitem__)
+    monkeypatch.setattr(children, "may_fork", lambda: False)
+    started = []
+    monkeypatch.setattr(children.Children, "spawn", lambda _, serve: started.append(serve.args))
+    world = replace(small().world, device=torch.device("cuda"))
+    for workers in 8, 2, 1:
+        local.LocalRuntime(world).grow(workers, print)
+    assert started == [("7",), ("5",), ("7",)]
+
+
+@pytest.mark.parametrize("free", [1 << 30, 1 << 20])
+def test_samples_that_fit_on_a_gpu_are_gathered_and_scaled_there(monkeypatch, free):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 1 << 30))
+    images = np.random.default_rng(0).integers(256, size=(6000, 3, 8, 8), dtype=np.uint8)
+    schema = Schema(shape=(3, 8, 8), mean=(100, 110, 120), std=(50, 60, 70))
+    samples = Samples.of(Split(images, np.zeros(6000, np.int64)), schema)
+    batches = [samples[5:9], samples[np.array([900, 3, 3, 5999])]]
+    gathered = resident._gathered(torch.device("cpu"), batches)
+    if free > 4 * images.nbytes:
+        assert gathered.equal(torch.stack([each.x for each in batches]))
+    else:
+        assert gathered is None
+    del images, samples, batches
+    assert not resident._copies
+
+
+def test_apples_gpu_is_taken_only_when_asked_for_and_trains_plainly(monkeypatch):
+    with pytest.raises(InputError, match="no Apple GPU"):
+        devices.choose_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert [devices.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+    world = replace(small().world, device=torch.device("mps"))
+    assert "float64" in world.trainer._vectorised
 
 
 def test_only_linux_forks_and_only_before_cuda_has_started(monkeypatch):
@@ -79,7 +121,7 @@ def test_only_linux_forks_and_only_before_cuda_has_started(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "platform", system)
             patch.setattr(torch.cuda, "is_initialized", lambda cuda=cuda: cuda)
-            forks = local.may_fork()
+            forks = children.may_fork()
         assert forks == (system == "linux" and not cuda)
 
 
@@ -102,7 +144,7 @@ def test_a_run_that_cannot_be_sent_has_one_worker_and_says_so(tmp_path, monkeypa
             with lock:
                 return change
 
-    monkeypatch.setattr(local, "may_fork", lambda: False)
+    monkeypatch.setattr(children, "may_fork", lambda: False)
     run = run_small(tmp_path / "locked", observer=notes, workers=2, method=Locked())
     assert "One worker is used" in notes.text and "lock" in notes.text
     assert run.summary["fingerprint"] == run_small(tmp_path / "plain").summary["fingerprint"]

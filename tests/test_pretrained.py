@@ -24,7 +24,7 @@ from fedloom import InputError
 from fedloom.experiment.assemble import Given, assemble
 from fedloom.experiment.file import read_experiment
 from fedloom.models.base import base_tensors
-from fedloom.runtimes import local
+from fedloom.runtimes import children
 from fedloom.runtimes.packing import for_a_cluster, for_this_machine
 
 TEXTS = list(sentences().text[:5])
@@ -203,7 +203,7 @@ def test_workers_and_resuming_keep_the_fingerprint(lab, monkeypatch):
     wanted = lab.run(**noisy).summary["fingerprint"]
     lab.run(out="resumed", **noisy | {"rounds": 1})
     assert lab.run(out="resumed", workers=2, **noisy).summary["fingerprint"] == wanted
-    monkeypatch.setattr(local, "may_fork", lambda: False)
+    monkeypatch.setattr(children, "may_fork", lambda: False)
     spawned = lab.run(workers=2, **noisy).summary
     assert spawned["fingerprint"] == wanted and "One worker" not in str(spawned["notes"])
 

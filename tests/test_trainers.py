@@ -129,7 +129,7 @@ def test_ordinary_models_stack(network, optimizer):
 @pytest.fixture(params=["mapped", "alone"])
 def either_width(request, monkeypatch):
     if request.param == "alone":
-        monkeypatch.setattr(stacked, "_FILLS_A_CORE", 0)
+        monkeypatch.setattr(stacked, "FILLS_A_CORE", 0)
 
 
 def test_resnet18_stacks():
@@ -138,7 +138,7 @@ def test_resnet18_stacks():
 
 
 def test_a_model_that_fills_a_core_runs_in_stacks_of_one(monkeypatch):
-    monkeypatch.setattr(stacked, "_FILLS_A_CORE", 1)
+    monkeypatch.setattr(stacked, "FILLS_A_CORE", 1)
     bench = Bench(*NETWORKS["batchnorm images"])
     assert bench.trainer.width(TrainSettings()) == 1
     bench.check()

@@ -255,7 +255,7 @@ def gradient_penalty(model, batch):
 @pytest.mark.parametrize("fills_a_core", [0, 10**9])
 @pytest.mark.parametrize("loss", [sharpness_aware, gradient_penalty])
 def test_a_loss_may_take_gradients(loss, fills_a_core, monkeypatch):
-    monkeypatch.setattr(vectorised, "_FILLS_A_CORE", fills_a_core)
+    monkeypatch.setattr(vectorised, "FILLS_A_CORE", fills_a_core)
     bench = Bench(*mlp())
     one_step = {"epochs": 1, "batch_size": 99, "lr": 1.0}
     trained = bench.fit([0, 1], one_step, lambda c: {"loss": loss})[0]

@@ -19,6 +19,8 @@ import torch
 from nets import OwnNet
 from torch import Tensor, nn
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -125,7 +127,7 @@ def resident_model(settings: Settings) -> nn.Module:
     sizes = [parameter.numel() for parameter in model.parameters()]
     for parameter, values in zip(model.parameters(), start.split(sizes), strict=True):
         parameter.detach().copy_(values.view(parameter.shape))
-    return model
+    return model.to(DEVICE)
 
 
 def client_sizes(settings: Settings) -> list[int]:
@@ -135,7 +137,7 @@ def client_sizes(settings: Settings) -> list[int]:
 def client_data(settings: Settings, client: int) -> tuple[Tensor, Tensor]:
     """A client's samples in a fresh order, so that an epoch's batches are plain slices."""
     images, labels, shards = _training_set(settings)
-    order = shards[client][torch.randperm(len(shards[client]))]
+    order = shards[client][torch.randperm(len(shards[client]))].to(DEVICE)
     return _scaled(images.index_select(0, order)), labels[order]
 
 
@@ -159,6 +161,8 @@ class Record:
         self._round_began = time.perf_counter()
 
     def end_round(self) -> None:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
         self._rounds += 1
         line = {"round": self._rounds, "seconds": time.perf_counter() - self._round_began}
         with (self._out / "metrics.jsonl").open("a") as metrics:
@@ -166,7 +170,7 @@ class Record:
         self._round_began = time.perf_counter()
 
     def finish(self, test_accuracy: float) -> None:
-        summary = {"rounds": self._rounds, "accuracy": test_accuracy}
+        summary = {"rounds": self._rounds, "accuracy": test_accuracy, "device": DEVICE}
         (self._out / "summary.json").write_text(json.dumps(summary))
         print(f"Test accuracy after {self._rounds} rounds: {test_accuracy:.4f}", flush=True)
 
@@ -190,7 +194,7 @@ def _scaled(images: Tensor) -> Tensor:
 
 def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     images = _read_idx(folder / f"{split}-images-idx3-ubyte")
-    return images, _read_idx(folder / f"{split}-labels-idx1-ubyte").long()
+    return images.to(DEVICE), _read_idx(folder / f"{split}-labels-idx1-ubyte").long().to(DEVICE)
 
 
 def _read_idx(path: Path) -> Tensor:

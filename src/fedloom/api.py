@@ -14,6 +14,7 @@ from fedloom.audits.zoo import audit_zoo
 from fedloom.data.filenames import recordable
 from fedloom.data.labels import fold
 from fedloom.data.site_files import named_after_files
+from fedloom.embeddings.cache import embedding_on
 from fedloom.engine.method import Method, as_method
 from fedloom.engine.parts import Part
 from fedloom.errors import InputError
@@ -44,6 +45,7 @@ from fedloom.report.course import remarks
 from fedloom.report.progress import ComparisonDisplay, ProgressDisplay, ZooDisplay
 from fedloom.report.text import printable
 from fedloom.report.tracking import tracked
+from fedloom.runtimes.devices import choose_device
 from fedloom.settings import suggest
 from fedloom.sites.control import flower_host
 from fedloom.studies import compare as comparing
@@ -231,9 +233,11 @@ def partition(
     *,
     overrides: Mapping[str, Any] | None = None,
     data: object = None,
+    device: str = "auto",
 ) -> Partition:
     """Split the data as `run` would, and measure and draw the split."""
-    split = write_partition(_settings(experiment, overrides, out), data, Path(out))
+    with embedding_on(choose_device(device)):
+        split = write_partition(_settings(experiment, overrides, out), data, Path(out))
     _draw(split)
     if "modelnet" in split.summary:
         write_report(split.path)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+_HAS_MPS = torch.backends.mps.is_available()
+
 
 @dataclass(frozen=True)
 class Key:
@@ -41,6 +43,8 @@ def seed_globals(key: Key) -> None:
     torch.default_generator.manual_seed(key.seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(key.seed)
+    if _HAS_MPS:
+        torch.mps.manual_seed(key.seed)
     random.seed(key.seed)
     np.random.seed(key.seed % 2**32)
 
@@ -50,7 +54,7 @@ def seeded(key: Key) -> Iterator[None]:
     """Key the global generators for code that we do not control, and put them back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
         seed_globals(key)
         try:
             yield

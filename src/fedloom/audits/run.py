@@ -16,7 +16,7 @@ from fedloom.experiment.results import Run
 from fedloom.files import write_json
 from fedloom.keys import seeded
 from fedloom.partitions.clients import find_clients
-from fedloom.runtimes.local import repeatable
+from fedloom.runtimes.devices import repeatable
 from fedloom.tasks.task import Task
 
 FORMAT, MARK = 1, "fedloom_audit_format"

@@ -32,7 +32,7 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.lr=0.01."),
 ]
 Workers = Annotated[int | None, typer.Option(help="Processes. By default, one for each core.")]
-Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps", help="Where to train.")]
 Runtime = Annotated[str, typer.Option(metavar="local|ray|flower", help="Where steps run.")]
 Address = Annotated[
     str | None, typer.Option(help="Ray's head node, or for Flower the coordinator's folder.")
@@ -132,12 +132,12 @@ def partition(
     out: Out,
     assignments: Assignments = None,
     workers: Annotated[int | None, typer.Option(hidden=True)] = None,
-    device: Annotated[str, typer.Option(hidden=True)] = "auto",
+    device: Annotated[str, typer.Option(help="Where to compute embeddings.")] = "auto",
     runtime: Annotated[str, typer.Option(hidden=True)] = "local",
     address: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Split the data, and measure and draw the split, with no training."""
-    split = fedloom.partition(file, out, overrides=overrides_of(assignments))
+    split = fedloom.partition(file, out, overrides=overrides_of(assignments), device=device)
     lines = [*split.summary["notes"], skew(split.summary), f"Picture: {split.path / 'split.png'}"]
     if found := split.summary.get("modelnet"):
         from fedloom.report.split_page import verdict

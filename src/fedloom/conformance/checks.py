@@ -119,7 +119,7 @@ def fast_path_equals_plain(trial: Trial) -> str:
     _expect(gap < TOLERANCE, f"The two trainers disagree, by up to {gap:.2%} of a client's update.")
     if "reference" in trainer.used:
         reason = trainer.used["reference"] or "train.trainer asks for it"
-        return f"Note: the slower reference trainer is used, because {reason}."
+        return f"Note: the reference trainer is used, because {reason}."
     if not trainer.gaps:
         return "Note: no step yields Fit, so the clients train one at a time."
     return f"Passed: the stacked trainer agrees with the reference on {len(trainer.gaps)} requests."

@@ -150,11 +150,15 @@ def scale(raw: Array, schema: Schema) -> Any:
         return Fields({name: torch.from_numpy(array) for name, array in own.items()})
     if schema.dtype == "int64":
         return torch.from_numpy(raw.astype(np.int64, order="C"))
-    x = torch.from_numpy(raw.astype(schema.dtype or np.float32, order="C"))
+    return standardise(torch.from_numpy(raw.astype(schema.dtype or np.float32, order="C")), schema)
+
+
+def standardise(x: Tensor, schema: Schema) -> Tensor:
+    """In place, where it can be."""
     if schema.mean and any(schema.mean):
-        x.sub_(_by_channel(schema.mean, x.ndim, x.dtype))
+        x.sub_(_by_channel(schema.mean, x.ndim, x.dtype, x.device))
     if schema.std:
-        x.div_(_by_channel(schema.std, x.ndim, x.dtype))
+        x.div_(_by_channel(schema.std, x.ndim, x.dtype, x.device))
         if schema.columns is not None:
             # A table's empty cell becomes its column's mean.
             x.nan_to_num_()
@@ -162,5 +166,7 @@ def scale(raw: Array, schema: Schema) -> Any:
 
 
 @lru_cache(maxsize=16)
-def _by_channel(values: tuple[float, ...], ndim: int, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(values, dtype=dtype).view(-1, *[1] * (ndim - 2))
+def _by_channel(
+    values: tuple[float, ...], ndim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device).view(-1, *[1] * (ndim - 2))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -35,12 +34,16 @@ class Backbone:
         """``pixels`` are from 0 to 1, channels first."""
         network, (mean, std) = self._loaded
         x = F.interpolate(pixels, (self.size, self.size), mode="bilinear", antialias=True)
-        x = (x - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
-        with torch.no_grad():
-            return network(x.contiguous(memory_format=torch.channels_last)).flatten(1).float()
+        x = (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+        network.to(x.device)
+        # TensorFloat-32 would make a GPU's embeddings differ from a CPU's by more than rounding.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return torch.flatten(
+                network(x.contiguous(memory_format=torch.channels_last)), 1
+            ).float()
 
     @cached_property
-    def _loaded(self) -> tuple[Callable[[Tensor], Tensor], Any]:
+    def _loaded(self) -> tuple[nn.Module, Any]:
         saved = read_weights(self._key, self._file)
         with torch.device("meta"):
             network: Any = resnet50(3, 1, 64, "imagenet")[:-1]
@@ -51,7 +54,7 @@ class Backbone:
         network.load_state_dict({name: saved[name] for name in wanted}, assign=True)
         return _folded(network.float().eval()).to(memory_format=torch.channels_last), _IMAGENET  # type: ignore[call-overload]
 
-    def _from_transformers(self) -> tuple[Callable[[Tensor], Tensor], Any]:
+    def _from_transformers(self) -> tuple[nn.Module, Any]:
         try:
             from transformers import AutoModel
             from transformers.utils.hub import cached_file
@@ -71,13 +74,7 @@ class Backbone:
             scaling = processor["image_mean"], processor["image_std"]
             # A pooling layer that the file lacks would be random.
             pools = not any("pooler" in name for name in loading["missing_keys"])
-            resizes = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
-
-            def network(x: Tensor) -> Tensor:
-                output = model(pixel_values=x, **resizes)
-                pooled = getattr(output, "pooler_output", None) if pools else None
-                return output.last_hidden_state.mean(1) if pooled is None else pooled  # type: ignore[no-any-return]
-
+            network = _Pooled(model, pools)
             network(torch.zeros(1, 3, self.size, self.size))
         except Exception as error:
             raise InputError(
@@ -85,6 +82,20 @@ class Backbone:
                 "folder needs config.json, preprocessor_config.json and model.safetensors."
             ) from error
         return network, scaling
+
+
+class _Pooled(nn.Module):
+    def __init__(self, model: Any, pools: bool) -> None:
+        super().__init__()
+        self.model, self._pools = model, pools
+
+    def forward(self, x: Tensor) -> Any:
+        resizes = (
+            {"interpolate_pos_encoding": True} if self.model.config.model_type == "vit" else {}
+        )
+        output = self.model(pixel_values=x, **resizes)
+        pooled = getattr(output, "pooler_output", None) if self._pools else None
+        return output.last_hidden_state.mean(1) if pooled is None else pooled
 
 
 @lru_cache(maxsize=8)

@@ -2,7 +2,11 @@
 
 import hashlib
 import sys
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +24,18 @@ from fedloom.files import write_atomically
 CHUNK = 256
 """Images in a file, which is the most that a stopped pass loses."""
 _LARGE_CHUNK = 1024
+_CPU = torch.device("cpu")
+EMBEDDING_DEVICE = ContextVar("EMBEDDING_DEVICE", default=_CPU)
+
+
+@contextmanager
+def embedding_on(device: torch.device) -> Iterator[None]:
+    """Vectors that the cache lacks are computed there meanwhile."""
+    token = EMBEDDING_DEVICE.set(device)
+    try:
+        yield
+    finally:
+        EMBEDDING_DEVICE.reset(token)
 
 
 def embed(backbone: Backbone, split: Split, rows: Rows, bits: int) -> Array:
@@ -30,13 +46,14 @@ def embed(backbone: Backbone, split: Split, rows: Rows, bits: int) -> Array:
         {key: row for key, row in zip(keys, rows, strict=True) if key not in found}.items()
     )
     # Small images leave the time to reading the weights, which a larger batch shares.
-    batch_size = 64 if backbone.size <= 64 else 8
+    device = EMBEDDING_DEVICE.get()
+    batch_size = 64 if backbone.size <= 64 or device != _CPU else 8
     title = f"Embedding {len(missing):,} images at {backbone.size} x {backbone.size}"
     for start in _told(range(0, len(missing), CHUNK), title):
         names, chosen = zip(*missing[start : start + CHUNK], strict=True)
         pixels = torch.from_numpy(np.asarray(split.inputs[np.array(chosen)]).astype(np.float32))
         batches = (pixels / (2**bits - 1)).split(batch_size)
-        vectors = torch.cat([backbone(batch) for batch in batches]).numpy()
+        vectors = torch.cat([backbone(batch.to(device)) for batch in batches]).cpu().numpy()
         _save(folder, b"".join(names), vectors)
         found.update(zip(names, vectors, strict=True))
     return np.stack([found[key] for key in keys])
@@ -91,6 +108,9 @@ def _told(starts: range, title: str) -> Iterator[int]:
     if starts and sys.stderr.isatty():
         yield from track(starts, title, console=Console(stderr=True))
         return
-    for start in starts:
-        print(f"{title}: {start:,} done", file=sys.stderr, flush=True)
+    began = time.monotonic()
+    for done, start in enumerate(starts):
+        seconds = (time.monotonic() - began) * (len(starts) - done) / max(1, done)
+        left = f", {timedelta(seconds=round(seconds))} left" * bool(done)
+        print(f"{title}: {start:,} done{left}", file=sys.stderr, flush=True)
         yield start

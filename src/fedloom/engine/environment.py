@@ -24,6 +24,7 @@ from fedloom.models.model import Model
 from fedloom.partitions.clients import Clients
 from fedloom.training.reference import forward_batch, joined
 from fedloom.training.requests import TrainSettings
+from fedloom.training.resident import inputs_on
 from fedloom.training.trainer import Trainer
 
 
@@ -140,7 +141,9 @@ class Environment:
         size = forward_batch(self.dataset.task, self.model.heavy)
         batches = samples.batches(size) if samples else [samples]
         with torch.no_grad(), self.trainer.quickened(module) if quick else nullcontext():
-            return joined([module(batch.x.to(self.device)).float().cpu() for batch in batches])
+            return joined(
+                [module(inputs_on(self.device, batch)).float().cpu() for batch in batches]
+            )
 
     def acting(self, hook: str, channel: Channel) -> list[Any]:
         """The parts that have this hook, and accept the channel."""

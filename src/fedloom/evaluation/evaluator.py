@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -46,9 +47,9 @@ from fedloom.tasks.metric import Metrics
 from fedloom.tasks.task import MANY_OUTPUTS, Counts, Stats
 from fedloom.training.trainer import even_pieces
 
-_SAMPLES_IN_A_JOB, _CLIENTS_IN_A_JOB, _EXHIBITED, _MOST_PROBED = 1024, 64, 1000, 2000
+_SAMPLES_AT_ONCE, _CLIENTS_IN_A_JOB, _EXHIBITED, _MOST_PROBED = 1024, 64, 1000, 2000
 _COUNTS_AT_ONCE = 1 << 22
-_COUNTED_IN_A_JOB = 2000
+_COUNTED_IN_A_JOB, _PIECES_IN_A_JOB = 2000, 8
 
 
 class EvaluateSettings(Settings):
@@ -56,6 +57,9 @@ class EvaluateSettings(Settings):
 
     every: PositiveInt = 1
     """Rounds between evaluations. The last round is always evaluated."""
+    samples: PositiveInt | None = None
+    """In a simulation, rounds before the last are scored on at most this many test samples, which
+    are drawn once. By default a run takes all, and a comparison 1,000, or 100 for each class."""
     clients: PositiveInt = 100
     """Above this many clients, personalised models are evaluated on a seeded sample of them."""
     metric: str = "accuracy"
@@ -79,6 +83,8 @@ class EvaluateSettings(Settings):
     def _check(self) -> Self:
         if self.sensitivity and self.specificity:
             raise key_error("specificity", "a threshold can fix this or sensitivity, but not both")
+        if self.samples and (self.average or 1) > 1:
+            raise key_error("samples", "evaluate.average needs the whole test set in every round")
         return self
 
 
@@ -88,6 +94,9 @@ class Evaluator:
         self.watched = {self._task.headline, split_form(settings.metric)[1]}
         """The metrics that each client is scored by before the last evaluation."""
         self._averaged = (settings.average or 1) > 1
+        self._most = (
+            settings.samples if (settings.samples or math.inf) < len(world.dataset.test) else None
+        )
         self.clients = names = world.clients.names
         if (world.method.personal or world.personalises) and len(names) > settings.clients:
             drawn = world.key("evaluated").numpy().choice(len(names), settings.clients, False)
@@ -96,7 +105,8 @@ class Evaluator:
     @property
     def notes(self) -> list[str]:
         sampled = len(self.clients) < len(self._world.clients.names)
-        return [f"The metrics are means over a sample of {len(self.clients)} clients."] * sampled
+        notes = [f"The metrics are means over a sample of {len(self.clients)} clients."] * sampled
+        return [*notes, on_curves(self._most)] if self._most else notes
 
     def scores(self, progress: Progress, last: bool) -> dict[Held, Scores]:
         return {held: self._score(progress, held, last) for held in held_kinds(self._world)}
@@ -136,7 +146,8 @@ class Evaluator:
         judge = self._personal if world.method.personal else self._one
         every_metric = last or self._averaged
         wanted = tuple(self._task.directions if every_metric else self.watched)
-        scores = judge(models, held, wanted)
+        most = None if last or held != "test" else self._most
+        scores = judge(models, held, wanted, most)
         if last and world.personalises:
             items = [(client, held, wanted) for client in adapters(world, progress, present)]
             scores.set_local(dict(zip(present, self._each(_adapted, items), strict=True)))
@@ -202,15 +213,17 @@ class Evaluator:
         labels, shares = self._world.dataset.train.labels, self._world.clients.train.values()
         return (self._task.counts(labels[rows])[None] for rows in shares)
 
-    def _one(self, models: list[Owner], held: Held, wanted: Iterable[str]) -> Scores:
+    def _one(
+        self, models: list[Owner], held: Held, wanted: Iterable[str], most: int | None
+    ) -> Scores:
         world, task, [server], names = self._world, self._task, models, tuple(wanted)
-        count = len(held_samples(world, held))
+        count = len(held_samples(world, held, most))
         apart = task.per_sample and (task.vocabulary or task.outputs <= MANY_OUTPUTS)
-        step = _SAMPLES_IN_A_JOB if apart else count
-        pieces = [
-            (server, held, slice(at, at + step), step == count) for at in range(0, count, step)
-        ]
-        stats = reduce(task.add, self._each(_piece, pieces))
+        step = _SAMPLES_AT_ONCE if apart else count
+        pieces = [slice(at, at + step) for at in range(0, count, step)]
+        shares = even_pieces(pieces, max(self._runtime.workers, len(pieces) // _PIECES_IN_A_JOB))
+        jobs = [(server, held, most, share, step == count) for share in shares]
+        stats = reduce(task.add, chain.from_iterable(self._each(_pieces, jobs)))
         scores = Scores(task.summarise(stats), stats)
         if clients := list(held_shares(world, held)):
             groups = even_pieces(clients, -(-len(clients) // _CLIENTS_IN_A_JOB))
@@ -226,7 +239,9 @@ class Evaluator:
             }
         return scores
 
-    def _personal(self, clients: list[Owner], held: Held, wanted: Iterable[str]) -> Scores:
+    def _personal(
+        self, clients: list[Owner], held: Held, wanted: Iterable[str], most: int | None
+    ) -> Scores:
         task, every, shown, local, traffic = self._task, [], None, {}, 0
         published = clients[0].published.open()[0]
         # Only some clients' confusion matrices are in memory at a time.
@@ -234,7 +249,7 @@ class Evaluator:
         for start in range(0, len(clients), step):
             items = [(client, held, tuple(wanted)) for client in clients[start : start + step]]
             for item, (metrics, stats, own, sent) in zip(
-                items, self._each(_own, items), strict=True
+                items, self._each(partial(_own, most=most), items), strict=True
             ):
                 every.append({key: np.array(value, float) for key, value in metrics.items()})
                 shown, local[item[0].name] = stats if shown is None else task.add(shown, stats), own
@@ -245,9 +260,17 @@ class Evaluator:
         return scores
 
 
-def _piece(world: World, item: tuple[Owner, Held, slice, bool]) -> Stats:
-    server, held, rows, whole = item
-    return score(world, server.predictor(world), held_samples(world, held)[rows], whole=whole)
+def on_curves(most: int) -> str:
+    return (
+        f"Rounds before the last are scored on {most:,} of the test samples (evaluate.samples). "
+        "The results are from all of them."
+    )
+
+
+def _pieces(world: World, item: tuple[Owner, Held, int | None, list[slice], bool]) -> list[Stats]:
+    server, held, most, pieces, whole = item
+    predictor, samples = server.predictor(world), held_samples(world, held, most)
+    return [score(world, predictor, samples[rows], whole=whole) for rows in pieces]
 
 
 def _local(world: World, item: tuple[Owner, Held, list[str], Names]) -> dict[str, dict[str, float]]:
@@ -275,14 +298,13 @@ def _sites(world: World, item: tuple[Owner, dict[str, Rows], int]) -> dict[str, 
     return {name: site_result(world, predictor, split, own, count) for name, own in shares.items()}
 
 
-def _own(world: World, item: tuple[Owner, Held, Any]) -> tuple[Metrics, Stats, Any, int]:
+def _own(
+    world: World, item: tuple[Owner, Held, Any], most: int | None
+) -> tuple[Metrics, Stats, Any, int]:
     """A personalised model's metrics, the statistics to show, its local metrics and the bytes."""
     client, held, _ = item
-    task, samples, predictor = (
-        world.dataset.task,
-        held_samples(world, held),
-        client.predictor(world),
-    )
+    task, predictor = world.dataset.task, client.predictor(world)
+    samples = held_samples(world, held, most)
     stats = score(world, predictor, samples, whole=True)
     metrics, local = task.summarise(stats), client.local_predictor(world)
     if local is None:

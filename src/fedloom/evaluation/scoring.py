@@ -87,8 +87,11 @@ def held_kinds(world: World) -> tuple[Held, ...]:
     return ("test", "validation") if has_validation else ("test",)
 
 
-def held_samples(world: World, held: Held) -> Samples:
+def held_samples(world: World, held: Held, most: int | None = None) -> Samples:
     dataset = world.dataset
+    if most:
+        every = held_samples(world, held)
+        return every[np.sort(world.key("curves").numpy().permutation(len(every))[:most])]
     if split := dataset.test if held == "test" else dataset.validation:
         return Samples.of(split, dataset.schema)
     rows = np.unique(np.concatenate(list(world.clients.validation.values())))

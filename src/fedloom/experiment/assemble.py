@@ -1,8 +1,6 @@
 """From settings to a world. Every refusal happens here, before anything is written."""
 
 import hashlib
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +12,7 @@ from torch import nn
 from fedloom import usercode
 from fedloom.data.dataset import Dataset
 from fedloom.data.samples import Samples
+from fedloom.embeddings.cache import embedding_on
 from fedloom.engine.codec import encode
 from fedloom.engine.devices import Devices
 from fedloom.engine.graphs import names_a_graph_file, read_links
@@ -36,7 +35,7 @@ from fedloom.models.hub.files import find_base
 from fedloom.models.hub.settings import PREFIX
 from fedloom.models.state import plain_attributes
 from fedloom.partitions.clients import Clients
-from fedloom.runtimes.local import repeatable
+from fedloom.runtimes.devices import choose_device, repeatable
 from fedloom.settings import look_up, parse
 from fedloom.tasks.choice import Choice, Loss, TaskSettings, chosen, name_of, try_out
 from fedloom.tasks.forms import FORMS
@@ -83,7 +82,10 @@ def assemble(
     experiment = _completed(experiment, given, method)
     fallback: list[str] = []
     place = choose_device(device, fallback.append)
-    dataset, clients = split or split_data(experiment, given.data, given.choice(experiment))
+    if place.type == "mps" and experiment.privacy and experiment.privacy.level == "record":
+        raise InputError("--device: DP-SGD sums in float64, which mps lacks. Use --device cpu.")
+    with embedding_on(place):
+        dataset, clients = split or split_data(experiment, given.data, given.choice(experiment))
     experiment = _with_metric(experiment, dataset.task, chose_metric)
     cohort = experiment.clients_per_round
     count = len(clients.roster)
@@ -104,7 +106,7 @@ def assemble(
     read = {"partition": partition, "topology": topology, "clock": clock}
     experiment = experiment.model_copy(update=read)
     # Starting weights can follow the number of threads, as orthogonal ones do.
-    with repeatable(torch.device("cpu")):
+    with repeatable(torch.device("cpu")), embedding_on(place):
         world = replace(make_world(experiment, method, given, dataset, clients), device=place)
     if clock and experiment.links:
         devices = Devices(
@@ -188,35 +190,6 @@ def stages_of(method: Method, rounds: int) -> tuple[Stage, ...]:
     if not lengths or min(lengths) < 0 or sum(lengths) != rounds:
         raise InputError(f"rounds: the method's stages of {lengths} rounds do not make {rounds}")
     return stages
-
-
-def check_device(name: str) -> str:
-    if name not in ("auto", "cpu", "cuda"):
-        raise InputError(f"--device: choose auto, cpu or cuda, not '{name}'")
-    return name
-
-
-def choose_device(name: str, note: Callable[[str], None] = warnings.warn) -> torch.device:
-    """``note`` hears of a GPU that ``auto`` passes over."""
-    if check_device(name) == "cpu" or not torch.cuda.is_available():
-        if name == "cuda":
-            raise InputError("--device: PyTorch finds no CUDA device here. Use --device cpu.")
-        return torch.device("cpu")
-    try:
-        _try_gpu()
-    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        problem = f"PyTorch {torch.__version__} cannot run on this GPU ({cause})"
-        if name == "cuda":
-            raise InputError(f"--device: {problem}. Use --device cpu, or another build.") from None
-        note(f"The CPU is used, because {problem}.")
-        return torch.device("cpu")
-    return torch.device("cuda")
-
-
-def _try_gpu() -> None:
-    """``is_available`` only counts devices. A build without code for one fails at its first use."""
-    torch.ones(1, device="cuda").add(1).item()
 
 
 def _has_bfloat16() -> bool:

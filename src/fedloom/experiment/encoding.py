@@ -11,7 +11,7 @@ import torch
 from fedloom.data.dataset import Array, Dataset, Split, row_blocks
 from fedloom.data.samples import Samples
 from fedloom.data.schema import Schema
-from fedloom.embeddings.cache import computed_once
+from fedloom.embeddings.cache import EMBEDDING_DEVICE, computed_once
 from fedloom.errors import InputError
 from fedloom.experiment.settings import Experiment
 from fedloom.models.catalogue import ModelSettings
@@ -91,14 +91,16 @@ class _Features:
 
     def computed(self, split: Split) -> Array:
         batches = Samples.of(split, self._schema).batches(HEAVY_BATCH)
-        return torch.cat(
-            [head_and_features(self._network(), each.x)[1] for each in batches]
-        ).numpy()
+        network = self._network().to(device := EMBEDDING_DEVICE.get())
+        each = [head_and_features(network, batch.x.to(device))[1].cpu() for batch in batches]
+        return torch.cat(each).numpy()
 
     def of(self, split: Split, what: str) -> Array:
         """Kept in the data folder, for other runs and for resuming."""
         if not split:
-            return head_and_features(self._network(), probe_of(self._schema, 1))[1][:0].numpy()
+            return head_and_features(self._network().cpu(), probe_of(self._schema, 1))[1][
+                :0
+            ].numpy()
         settings = self._base.settings.model_dump(include={"sha256", "dtype", "size"})
         form = self._schema.bits, split.inputs.shape, torch.__version__
         digest = hashlib.sha256(f"{settings}{form}".encode())

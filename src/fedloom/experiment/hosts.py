@@ -12,11 +12,12 @@ from fedloom.engine.runtime import Runtime
 from fedloom.engine.world import World
 from fedloom.errors import InputError
 from fedloom.evaluation.evaluator import Evaluator
-from fedloom.experiment.assemble import Assembly, Given, assemble, check_device
+from fedloom.experiment.assemble import Assembly, Given, assemble
 from fedloom.experiment.clients import split_data
 from fedloom.experiment.description.profiles import Profiles, local_profiles
 from fedloom.experiment.observer import Observer
 from fedloom.experiment.settings import Experiment
+from fedloom.runtimes.devices import check_device
 from fedloom.runtimes.local import local_runtime, worker_count
 from fedloom.runtimes.ray import RayRuntime
 
@@ -34,6 +35,8 @@ class Launch:
 
 class Host:
     """This machine."""
+
+    is_local = True
 
     def __init__(self, workers: int | None = None, device: str = "auto") -> None:
         self.workers, self.device = worker_count(workers), check_device(device)
@@ -76,7 +79,7 @@ class Host:
             yield runtime, Evaluator(world, runtime, launch.experiment.evaluate)
 
     def describe(self, runtime: Runtime) -> str:
-        return "the GPU" if runtime.device == "cuda" else counted(runtime.workers, "worker")
+        return counted(runtime.workers, "worker" if runtime.device == "cpu" else "GPU")
 
     def close(self) -> None:
         pass
@@ -84,6 +87,8 @@ class Host:
 
 class RayHost(Host):
     """Clients' steps and evaluation run on the cluster, and the rest in this process."""
+
+    is_local = False
 
     def __init__(self, address: str, workers: int | None, device: str) -> None:
         super().__init__(workers, device)

@@ -18,6 +18,7 @@ _FREE = (
     "embedding.backbone",
     "embedding.second",
     "evaluate.every",
+    "evaluate.samples",
     "evaluate.metric",
     "evaluate.target",
     "evaluate.positive",

@@ -35,7 +35,7 @@ from fedloom.experiment.observer import Observer
 from fedloom.experiment.repair import repair_network, results_are_whole, save_network
 from fedloom.experiment.results import Run, headline, write_results
 from fedloom.parts.secure.part import MISFITS, WITHHELD
-from fedloom.runtimes.local import repeatable
+from fedloom.runtimes.devices import repeatable
 
 _MISFITS = (
     "Warning: some clients were left out of a masked sum, because their messages had other names, "
@@ -356,7 +356,7 @@ class _Session:
         for name, last in self._notebook.lost.items():
             notes.append(f"{name} was deleted, and lacks its lines up to round {last}.")
         if reason := self._engine.progress.trainers.get("reference"):
-            notes.append(f"The slower reference trainer is used, because {reason}.")
+            notes.append(f"The reference trainer is used, because {reason}.")
         self._tell(notes)
 
     def _tell(self, notes: list[str]) -> None:

@@ -17,7 +17,8 @@ import torch
 from fedloom.engine.world import World
 from fedloom.errors import InputError, RunError
 from fedloom.runtimes.addresses import is_loopback, parse_address, require_answer, require_extra
-from fedloom.runtimes.local import attempted, keep_freed_memory, repeatable
+from fedloom.runtimes.children import attempted
+from fedloom.runtimes.devices import keep_freed_memory, repeatable
 from fedloom.runtimes.packing import for_a_cluster
 
 T = TypeVar("T")
@@ -49,6 +50,8 @@ class _Worker:
 
 class RayRuntime:
     def __init__(self, address: str, workers: int | None, device: str) -> None:
+        if device == "mps":
+            raise InputError("--device: Ray's workers take auto, cpu or cuda")
         self._ray, self._joined = _join(address)
         resources = self._ray.cluster_resources()
         cpus, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))

@@ -1,24 +1,16 @@
 """Whole jobs in forked processes, one to a core. They are heard as if they ran one by one."""
 
-import multiprocessing
-import signal
-import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-import torch
-
-from fedloom.runtimes import local
+from fedloom.runtimes.children import Children, attempted, may_have_children, noticing_death
 
 T = TypeVar("T")
 Tell = Callable[[Any], None]
-
-
-def may_run_side_by_side() -> bool:
-    return local.may_fork() and not multiprocessing.current_process().daemon
 
 
 def side_by_side(jobs: Sequence[Callable[[Tell], T]], workers: int, hear: Tell) -> list[T] | None:
@@ -26,24 +18,10 @@ def side_by_side(jobs: Sequence[Callable[[Tell], T]], workers: int, hear: Tell) 
 
     Returns ``None``, with nothing done, if forked processes cannot train here.
     """
-    context, children = multiprocessing.get_context("fork"), []
-    try:
-        with warnings.catch_warnings(), local.noticing_death():
-            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-            for _ in range(workers):
-                ours, theirs = context.Pipe()
-                child = context.Process(target=_serve, args=(jobs, theirs), daemon=True)
-                child.start()
-                theirs.close()
-                children.append((child, ours))
-            if not all(pipe.recv() for _, pipe in children):
-                return None
-        return list(_in_order(len(jobs), [pipe for _, pipe in children], hear))
-    finally:
-        for child, pipe in children:
-            child.kill()
-            child.join()
-            pipe.close()
+    with closing(Children()) as children:
+        if not (may_have_children() and children.fork(workers, partial(_serve, jobs))):
+            return None
+        return list(_in_order(len(jobs), children.pipes, hear))
 
 
 def _in_order(count: int, pipes: list[Connection], hear: Tell) -> Iterator[Any]:
@@ -54,7 +32,7 @@ def _in_order(count: int, pipes: list[Connection], hear: Tell) -> Iterator[Any]:
             if own:
                 hear(own.popleft()[1])
                 continue
-            with local.noticing_death():
+            with noticing_death():
                 for pipe in [each for each in pipes if each not in at_work][: len(waiting)]:
                     pipe.send(at_work.setdefault(pipe, waiting.popleft()))
                 for ready in list[Any](wait(list(at_work))):
@@ -67,11 +45,6 @@ def _in_order(count: int, pipes: list[Connection], hear: Tell) -> Iterator[Any]:
 
 
 def _serve(jobs: Sequence[Callable[[Tell], Any]], pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=local.die_with_parent, daemon=True).start()
-    # The parent's pool of threads does not survive a fork.
-    torch.set_num_threads(1)
-    pipe.send(local.can_differentiate())
     while True:
         job = jobs[pipe.recv()]
-        pipe.send((True, local.attempted(job, lambda news: pipe.send((False, news)))))
+        pipe.send((True, attempted(job, lambda news: pipe.send((False, news)))))

@@ -31,6 +31,8 @@ from fedloom.sites.runtime import SiteRuntime
 class SiteHost(Host):
     """``connect`` is called when the first run starts, and its relay serves all of them."""
 
+    is_local = False
+
     def __init__(
         self, sites: list[str], connect: Callable[[], AbstractContextManager[Relay]]
     ) -> None:

@@ -104,8 +104,7 @@ def _check(member: Member, data: SiteData, note: Note) -> None:
 
 
 def _take_part(member: Member, data: SiteData, device: str, note: Note) -> None:
-    from fedloom.experiment.assemble import choose_device
-    from fedloom.runtimes.local import keep_freed_memory
+    from fedloom.runtimes.devices import choose_device, keep_freed_memory
     from fedloom.sites.fleet import OWN_VERSION
     from fedloom.sites.link import Link
     from fedloom.sites.node import Node

@@ -39,7 +39,7 @@ from fedloom.experiment.reopen import save_site_model
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
 from fedloom.keys import seeded
-from fedloom.runtimes.local import repeatable
+from fedloom.runtimes.devices import repeatable
 from fedloom.sites.agreement import columns_read
 from fedloom.sites.assembly import at_site
 from fedloom.sites.client_steps import is_client_step

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedloom.engine.method import Method
 from fedloom.errors import InputError
+from fedloom.evaluation.evaluator import on_curves
 from fedloom.experiment.assemble import Assembly
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import claimed
@@ -29,6 +30,7 @@ FORMAT = 1
 MAX_SEEDS = MAX_CELLS = 1000
 _MARK = "fedloom_comparison_format"
 _VALIDATION_SHARE = 0.1
+_CURVE_SAMPLES, _CURVE_SAMPLES_A_CLASS = 1000, 100
 _FURTHER_VALUES, _OPTUNA_RUNS = 4, 20
 
 
@@ -70,6 +72,16 @@ def _scoring(assembly: Assembly) -> dict[str, Any]:
     return {"task": task.name, "metric": metric, "higher_is_better": task.directions}
 
 
+def _enough_for_curves(assembly: Assembly) -> int | None:
+    """A sample of a large test set, unless a result depends on the rounds before the last."""
+    experiment, dataset = assembly.experiment, assembly.world.dataset
+    if experiment.evaluate.samples or experiment.evaluate.average or experiment.clock:
+        return None
+    most = max(_CURVE_SAMPLES, _CURVE_SAMPLES_A_CLASS * len(dataset.classes))
+    curves = experiment.evaluate.every < experiment.rounds
+    return most if curves and len(dataset.test) > 2 * most else None
+
+
 def _common(scorings: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """A variant may have a task of its own, but all are judged by one metric."""
     (baseline, first), *others = scorings.items()
@@ -81,6 +93,13 @@ def _common(scorings: dict[str, dict[str, Any]]) -> dict[str, Any]:
             )
         first["higher_is_better"] |= own["higher_is_better"] | first["higher_is_better"]
     return first
+
+
+class _Tuned(NamedTuple):
+    settings: Candidate
+    trials: list[dict[str, Any]]
+    at_an_end: list[str]
+    """The keys whose best value is still at an end of those that were tried."""
 
 
 class _Plan:
@@ -112,6 +131,7 @@ class _Plan:
             self._notes.append("With a budget of 1, nothing was tuned: each method ran one draw.")
         self._entrants = entrants
         self.runs, self._small, scorings = 0, True, {}
+        self._sampled: dict[str, int] = {}
         for entrant in entrants:
             candidates = entrant.candidates(self._budget)
             try:
@@ -122,8 +142,11 @@ class _Plan:
                 hint = f"\nA table [variants.{entrant.name}] can give it settings of its own."
                 raise InputError(f"{entrant.name}: {error}{hint * (not entrant.given)}") from None
             self._small &= is_small(run) and not entrant.given
+            if most := _enough_for_curves(run):
+                self._sampled[entrant.name] = most
             del run
             self.runs += seeds + self._tuning_runs(entrant)
+        self._notes += map(on_curves, set(self._sampled.values()))
         self._scoring = _common(scorings)
         self._metric = Metrics(self._scoring).chosen
         check_target(experiment.evaluate.target, self._scoring)
@@ -192,17 +215,18 @@ class _Plan:
         entrants, each = self._entrants, partial(self._runner.each, small=self._small)
         searched = [entrant for entrant in entrants if self._repeats(entrant)]
         found = each([partial(self._tune, place, entrant) for entrant in searched])
-        chosen: dict[str, Any] = {e.name: (e.candidates(self._budget)[0], [], []) for e in entrants}
+        chosen = {e.name: _Tuned(e.candidates(self._budget)[0], [], []) for e in entrants}
         chosen |= {entrant.name: own for entrant, own in zip(searched, found, strict=True)}
         jobs = [
-            partial(self._attempt, place, entrant, chosen[entrant.name][0], seed, False)
+            partial(self._attempt, place, entrant, chosen[entrant.name].settings, seed, False)
             for entrant in entrants
             for seed in self._seeds
         ]
-        attempts, outcomes, ends = iter(each(jobs)), {}, {}
-        for name, (tuned, trials, at_an_end) in chosen.items():
-            ends[name] = at_an_end
-            outcomes[name] = Outcome([next(attempts) for _ in self._seeds], tuned, trials)
+        attempts, ends = iter(each(jobs)), {name: own.at_an_end for name, own in chosen.items()}
+        outcomes = {
+            name: Outcome([next(attempts) for _ in self._seeds], own.settings, own.trials)
+            for name, own in chosen.items()
+        }
         notes = self._notes + _cautions(outcomes, ends)
         summary = summarise(place.out, outcomes, self._seeds, self._scoring, notes)
         add_times(summary, outcomes, self._entrants[0].experiment.evaluate.target)
@@ -211,10 +235,7 @@ class _Plan:
         write_json(place.out / "summary.json", {_MARK: FORMAT} | summary)
         return read_comparison(place.out)
 
-    def _tune(
-        self, place: Place, entrant: Entrant, runner: Runner
-    ) -> tuple[Candidate, list[dict[str, Any]], list[str]]:
-        """The chosen settings, all trials, and the keys whose best value is still at an end."""
+    def _tune(self, place: Place, entrant: Entrant, runner: Runner) -> _Tuned:
         candidates, metric = entrant.candidates(self._budget), self._metric
         seeds = range(self._tuning_seed, self._tuning_seed + self._repeats(entrant))
 
@@ -253,7 +274,7 @@ class _Plan:
             {"settings": each, "validation": value, "seeds": len(seeds)}
             for each, value in tuning.tried
         ]
-        return tuning.best, trials, tuning.at_an_end()
+        return _Tuned(tuning.best, trials, tuning.at_an_end())
 
     def _attempt(
         self,
@@ -266,12 +287,15 @@ class _Plan:
     ) -> Attempt:
         share = entrant.experiment.tune_validation if tuning else None
         own = {"seed": seed} | ({"partition.validation": share} if share else {})
-        evaluate = read_experiment(entrant.experiment, settings).evaluate
-        reported = not tuning or (seed in self._seeds and not share)
+        runner, experiment = _prepared(runner, entrant, settings | own)
+        evaluate, reported = experiment.evaluate, not tuning or (seed in self._seeds and not share)
         # Only the last evaluation of a tuning run is read.
         if not (reported or evaluate.patience or evaluate.average):
-            own["evaluate.every"] = MAX_ROUNDS
-        runner, experiment = _prepared(runner, entrant, settings | own)
+            experiment = read_experiment(experiment, {"evaluate.every": MAX_ROUNDS})
+        elif entrant.name in self._sampled and not evaluate.average:
+            experiment = read_experiment(
+                experiment, {"evaluate.samples": self._sampled[entrant.name]}
+            )
         label = f"{entrant.name}, seed {seed}" + f", tuning {_written(settings)}" * tuning
         runner.observer.watch("validation_" * tuning + self._metric.key)
         return runner.attempt(place, entrant.name, experiment, label)

@@ -20,7 +20,7 @@ from fedloom.experiment.observer import Observer
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.experiment.settings import Experiment
-from fedloom.runtimes.side_by_side import Tell, may_run_side_by_side, side_by_side
+from fedloom.runtimes.side_by_side import Tell, side_by_side
 
 T = TypeVar("T")
 _SMALL_MODEL, _SMALL_DATA = 1 << 20, 1 << 28
@@ -80,8 +80,8 @@ class Runner:
         """
         given, workers = self.given, self.host.workers
         plain = not (given.task or given.loss or given.metrics or given.parts)
-        local = type(self.host) is Host and not isinstance(self.observer, Follower)
-        if small and plain and local and 1 < workers <= len(jobs) / 2 and may_run_side_by_side():
+        local = self.host.is_local and not isinstance(self.observer, Follower)
+        if small and plain and local and 1 < workers <= len(jobs) / 2:
             apart = [partial(self._apart, job) for job in jobs]
             if (results := side_by_side(apart, workers, self._hear)) is not None:
                 return results

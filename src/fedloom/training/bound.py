@@ -75,7 +75,7 @@ class Batch:
 
 
 class Noise:
-    """One client's noise for one request. It is drawn on the CPU, so devices agree on it."""
+    """One client's noise for one request. A CUDA device draws its own, which is not the CPU's."""
 
     def __init__(self, key: Key, device: torch.device) -> None:
         self._key, self._device = key, device
@@ -83,13 +83,17 @@ class Noise:
         self._bits: np.random.SFC64 | None = None
 
     def __call__(self, distribution: Distribution, shape: Sequence[int]) -> Tensor:
-        if distribution == "bits":
+        place = self._device if self._device.type == "cuda" else torch.device("cpu")
+        if distribution == "bits" and place.type == "cpu":
             self._bits = self._bits or np.random.SFC64(self._key("bits").seed)
             words = self._bits.random_raw(-(-(count := math.prod(shape)) // 4))
             return (
                 torch.from_numpy(words.view(np.int16)[:count]).view(tuple(shape)).to(self._device)
             )
         if self._generator is None:
-            self._generator = self._key("noise").torch()
+            self._generator = torch.Generator(place).manual_seed(self._key("noise").seed)
+        options: Any = {"generator": self._generator, "device": place}
+        if distribution == "bits":
+            return torch.randint(-(1 << 15), 1 << 15, tuple(shape), dtype=torch.int16, **options)
         draw = torch.rand if distribution == "uniform" else torch.randn
-        return draw(tuple(shape), generator=self._generator).to(self._device)
+        return draw(tuple(shape), **options).to(self._device)

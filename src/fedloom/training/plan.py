@@ -1,10 +1,13 @@
 """Which trainer executes a kind of request, and why."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, get_args
 
 import torch
+
+from fedloom.training.order import Order
+from fedloom.training.requests import Fit, Trained
 
 Backend = Literal["reference", "vectorised", "compiled"]
 
@@ -15,6 +18,7 @@ class Plan(NamedTuple):
     """The most clients that train at once."""
     reason: str
     """Why no faster trainer is used. It completes a sentence that ends in "because"."""
+    fit: Callable[[Sequence[Order[Fit]]], list[Trained]]
 
 
 def summary_of(used: Mapping[str, str]) -> dict[str, object]:

@@ -31,6 +31,7 @@ from fedloom.training.order import (
     trainable_names,
 )
 from fedloom.training.requests import Fit, Forward, Gradient, Trained
+from fedloom.training.resident import inputs_on
 from fedloom.weights import Weights
 
 _FORWARD_SAMPLES, _FORWARD_PIXELS, _FORWARD_LOGITS = 256, 1 << 17, 1 << 19
@@ -114,7 +115,7 @@ class ReferenceTrainer:
         with self._loaded(order, ()) as (_, noise), torch.no_grad():
             size = forward_batch(self._task, self._model.heavy)
             batches = request.data.batches(size) if request.data else [request.data]
-            outputs = [self._run(noise, call, (each.x.to(self._device),)) for each in batches]
+            outputs = [self._run(noise, call, (inputs_on(self._device, each),)) for each in batches]
         return joined([each[1] if call.features else each for each in outputs]).cpu()
 
     def gradient(self, order: Order[Gradient]) -> Weights:
@@ -202,7 +203,7 @@ class ReferenceTrainer:
     ) -> Tensor:
         request, run = order.request, partial(self._run, noise)
         model = BoundModel(weights, in_precision(order.train, self._device, run))
-        batch = Batch(samples.x.to(self._device), samples.y.to(self._device), noise)
+        batch = Batch(inputs_on(self._device, samples), samples.y.to(self._device), noise)
         if request.loss is None:
             return self._task.loss(model(batch.x), batch.y)
         loss: Tensor = request.loss(model, batch, **given)

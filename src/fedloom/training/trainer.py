@@ -1,10 +1,10 @@
 """Executes requests, each on the fastest trainer that is sure of it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fedloom.training.compiled.trainer import CompiledTrainer
 from fedloom.training.kernels.operators import suits
 from fedloom.training.order import Order, tensors_of
 from fedloom.training.plan import Plan, Unsupported, or_unsupported
-from fedloom.training.private import PrivateTrainer
+from fedloom.training.private import ClippedSum, PrivateTrainer
 from fedloom.training.reference import ReferenceTrainer
 from fedloom.training.requests import Fit, Forward, Gradient, Trained, TrainSettings
 from fedloom.training.vectorised.recognition import check_module
@@ -69,7 +69,7 @@ class Trainer:
             try:
                 self._plans[kind] = self._fastest(order)
             except Unsupported as reason:
-                self._plans[kind] = Plan("reference", 1, str(reason))
+                self._plans[kind] = self._plain(order, str(reason))
         return self._plans[kind]
 
     def serve(self, orders: Sequence[Order[Any]]) -> list[Any]:
@@ -98,7 +98,7 @@ class Trainer:
     def _fastest(self, order: Order[Fit]) -> Plan:
         fit, train, start = order.request, order.train, self._model.start
         if train.trainer == "reference":
-            return Plan("reference", 1, "")
+            return self._plain(order, "")
         if isinstance(vectorised := self._vectorised, str):
             raise Unsupported(vectorised)
         if train.micro_batch_size:
@@ -114,20 +114,17 @@ class Trainer:
                 raise Unsupported(
                     f"the request's '{name}' differs in shape or type from the weight"
                 )
-        width = vectorised.width(train)
-        reason = self._against_compiling(order)
-        if not reason:
-            layout = Layout(
-                vectorised.whole.traced, self._model.initial, train.all_kernels, bool(order.private)
-            )
-            if order.private and layout.suits(MOST_AT_ONCE):
-                self._clipping = self._clipping or CompiledClipping(self._model, self._task, layout)
-                return Plan("compiled", width, "")
-            if not order.private and layout.suits(train.batch_size):
-                if train.batch_size not in self._compiled:
-                    parts = self._model, self._task, layout
-                    self._compiled[train.batch_size] = CompiledTrainer(*parts, train.batch_size)
-                return Plan("compiled", width, "")
+        width, reason = vectorised.width(train), self._against_compiling(order)
+        terms = vectorised.whole.traced, self._model.initial, train.all_kernels, bool(order.private)
+        layout = None if reason else Layout(*terms)
+        compiles = layout and layout.suits(MOST_AT_ONCE if order.private else train.batch_size)
+        # The costs are those of one plain pass. A method's own loss may make any others.
+        known = self._device.type == "cpu" and fit.loss is None and not order.private
+        slower = vectorised.whole.costs.favour_reference(train.batch_size, bool(compiles))
+        if slower and known and train.kernels and train.all_kernels:
+            raise Unsupported("this model's steps are too large to gain from training as a batch")
+        if layout and compiles:
+            return Plan("compiled", width, "", _in_turn(self._compiled_fit(order, layout)))
         # Where a step fills a core, only an unusual request is worth a dry run.
         if len(fit.data) and (reason or width > 1):
             rows = np.arange(min(train.batch_size, _DRY_SAMPLES)) % len(fit.data)
@@ -138,7 +135,26 @@ class Trainer:
                 if fit.loss is None and generator_states() != before:
                     raise Unsupported("the task's loss draws random numbers")
         reason = reason or "the model is not one sequence of layers with kernels at this batch size"
-        return Plan("vectorised", width, reason)
+        private = partial(self._private_fit, vectorised.clipped_sum)
+        return Plan(
+            "vectorised", width, reason, _in_turn(private) if order.private else vectorised.fit
+        )
+
+    def _plain(self, order: Order[Fit], reason: str) -> Plan:
+        fit = partial(self._private_fit, None) if order.private else self._reference.fit
+        return Plan("reference", 1, reason, _in_turn(fit))
+
+    def _compiled_fit(self, order: Order[Fit], layout: Layout) -> Callable[[Order[Fit]], Trained]:
+        parts, size = (self._model, self._task, layout), order.train.batch_size
+        if order.private:
+            self._clipping = self._clipping or CompiledClipping(*parts)
+            return partial(self._private_fit, self._clipping.clipped_sum)
+        if size not in self._compiled:
+            self._compiled[size] = CompiledTrainer(*parts, size)
+        return self._compiled[size].fit
+
+    def _private_fit(self, clipped_sum: ClippedSum | None, order: Order[Fit]) -> Trained:
+        return self._private.fit_with(order, clipped_sum)
 
     def _against_compiling(self, order: Order[Fit]) -> str:
         fit, train, model = order.request, order.train, self._model
@@ -160,27 +176,14 @@ class Trainer:
         return next((reason for reason, holds in conditions.items() if not holds), "")
 
     def _fit(self, plan: Plan, orders: list[Order[Fit]]) -> list[Trained]:
-        if plan.backend == "compiled":
-            self.used["compiled"] = ""
-            if orders[0].private and (clipping := self._clipping):
-                return [self._private.fit_with(order, clipping.clipped_sum) for order in orders]
-            return [self._compiled[order.train.batch_size].fit(order) for order in orders]
-        if plan.backend == "vectorised" and not isinstance(self._vectorised, str):
-            try:
-                fast, private = self._vectorised, orders[0].private
-                if private:
-                    trained = [self._private.fit_with(order, fast.clipped_sum) for order in orders]
-                else:
-                    trained = fast.fit(orders)
-                self.used["vectorised"] = plan.reason
-                return trained
-            except Unsupported as reason:
-                # A loss may branch, and call a part of the model that the dry run did not reach.
-                plan = Plan("reference", 1, str(reason))
-        self.used["reference"] = plan.reason
-        if orders[0].private:
-            return [self._private.fit_with(order, None) for order in orders]
-        return [self._reference.fit(order) for order in orders]
+        try:
+            trained = plan.fit(orders)
+        except Unsupported as reason:
+            # A loss may branch, and call a part of the model that the dry run did not reach.
+            plan = self._plain(orders[0], str(reason))
+            trained = plan.fit(orders)
+        self.used[plan.backend] = plan.reason
+        return trained
 
     @contextmanager
     def quickened(self, predictor: nn.Module) -> Iterator[None]:
@@ -215,6 +218,12 @@ class Trainer:
 
     def _is_copy(self, module: nn.Module, path: str) -> bool:
         return _build_of(module) == self._convolutional[type(module)][path]
+
+
+def _in_turn(
+    fit: Callable[[Order[Fit]], Trained],
+) -> Callable[[Sequence[Order[Fit]]], list[Trained]]:
+    return lambda orders: list(map(fit, orders))
 
 
 def _build_of(module: nn.Module) -> object:

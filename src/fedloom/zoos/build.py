@@ -27,7 +27,7 @@ from fedloom.experiment.settings import PARTS, Experiment, ZooSettings, finishin
 from fedloom.experiment.upgrades import IMPLIED
 from fedloom.files import as_json, write_json
 from fedloom.parts.privacy import weak_delta
-from fedloom.runtimes.local import repeatable
+from fedloom.runtimes.devices import repeatable
 from fedloom.zoos import graph
 from fedloom.zoos.classification import classify
 from fedloom.zoos.reader import FORMAT, MANIFEST, MARK, SHARDS, START, Zoo, shard_path, write_shard

@@ -19,6 +19,8 @@ from fedloom.partitions.settings import PartitionSettings
 
 _POSITIONS = {"R": 0.0, "D": 1.0, "S": -1.0}
 _PERMUTATIONS, _NULL_CLIENTS, _MAPPED = 100, 40, 150
+_SECOND_AT_MOST = {"size": 112, "per_class": 25}
+"""The default second backbone only checks the split, and would take longer than making it."""
 _QUANTILES = 0.05, 0.25, 0.5, 0.75, 0.95
 
 
@@ -74,12 +76,11 @@ def survey(
 def _second(dataset: Dataset, embedding: EmbeddingSettings, notes: list[str]) -> Array | None:
     if embedding.second is not None:
         return class_means(dataset, embedding, embedding.second) if embedding.second else None
+    if not is_a_model(embedding.backbone):
+        return None
+    smaller = {key: min(getattr(embedding, key), most) for key, most in _SECOND_AT_MOST.items()}
     try:
-        return (
-            class_means(dataset, embedding, USUAL_SECOND)
-            if is_a_model(embedding.backbone)
-            else None
-        )
+        return class_means(dataset, embedding.model_copy(update=smaller), USUAL_SECOND)
     except InputError as error:
         notes.append(f"There is no second backbone. {error}")
         return None

@@ -20,6 +20,7 @@ from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key
 from fedloom.partitions.skew import measure_skew
 from fedloom.partitions.strata import strata_counts, strata_in_words
+from fedloom.runtimes.devices import keep_freed_memory
 from fedloom.tasks.choice import Choice
 
 FORMAT = 1
@@ -34,6 +35,7 @@ class Partition:
 
 
 def write_partition(experiment: Experiment, data: object, out: Path) -> Partition:
+    keep_freed_memory()
     plain = experiment.embedding and experiment.embedding.model_copy(update={"features": False})
     dataset, clients = split_data(experiment.model_copy(update={"embedding": plain}), data)
     if strata := strata_in_words(dataset.task):

@@ -111,20 +111,25 @@ def pays(s: Shape, samples: int, in_order: bool) -> bool:
     return fills_lanes and (s.stays or (in_order and (more <= 32 or small or s.ending == "pool")))
 
 
-def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor | None:
+def is_wide(weight: torch.Size, options: Any) -> bool:
     """``options`` are the stride, the padding, the dilation and the groups."""
-    stride, padding, dilation, groups = (
-        each[0] if isinstance(each, tuple | list) and len(set(each)) == 1 else each
-        for each in options
-    )
-    if not (LANES and x.is_cpu and _plain(x, weight)) or torch.is_autocast_enabled("cpu"):
+    stride, padding, dilation, groups = map(_one_number, options)
+    plain = (stride, dilation, groups, weight[2:]) == (1, 1, 1, (3, 3)) and padding in (0, 1)
+    return bool(LANES) and plain and all(n >= _WIDE and not n % LANES for n in weight[:2])
+
+
+def _one_number(option: Any) -> Any:
+    return option[0] if isinstance(option, tuple | list) and len(set(option)) == 1 else option
+
+
+def convolve_wide(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor | None:
+    if not (x.is_cpu and _plain(x, weight)) or torch.is_autocast_enabled("cpu"):
         return None
-    if (stride, dilation, groups, weight.shape[2:]) != (1, 1, 1, (x.shape[2], 3, 3)):
+    if not is_wide(weight.shape[1:], options) or weight.shape[2] != x.shape[2]:
         return None
     if not x.numel() or (bias is not None and bias.shape != weight.shape[:2]):
         return None
-    if padding not in (0, 1) or any(n % LANES or n < _WIDE for n in weight.shape[1:3]):
-        return None
+    padding = _one_number(options[1])
     sides = [side + 2 * padding - 2 for side in x.shape[3:]]
     # Transforming the kernels costs the same for any batch, and a tile's unused part is wasted.
     if min(sides) < 3 or x.shape[1] * math.prod(sides) < _FEWEST_OUTPUTS:

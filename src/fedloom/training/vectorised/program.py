@@ -20,6 +20,7 @@ from fedloom.training.kernels.stacked import activate, group_norm
 from fedloom.training.order import map_tensors, tensors_in
 from fedloom.training.plan import Unsupported, or_unsupported
 from fedloom.training.vectorised.activations import activation_of
+from fedloom.training.vectorised.costs import Costs
 from fedloom.training.vectorised.layers import FUNCTIONS, Pass, client_by_client, layer_rule
 from fedloom.training.vectorised.rewrites import compiled_chains, feeds_group_norm, pool_before_relu
 from fedloom.training.vectorised.sequences import RULES, SEQUENCES
@@ -41,8 +42,6 @@ class Program:
         self._spent: dict[fx.Node, list[fx.Node]] = {}
         self._sources: dict[fx.Node, fx.Node] = {}
         """For the last node of fused layers, the first."""
-        self.work = self.activations = 0
-        """Multiplications, and values written, for one sample."""
         with seeded(Key()), torch.enable_grad(), or_unsupported("the model cannot be traced"):
 
             def build() -> nn.Module:
@@ -213,7 +212,7 @@ class Program:
             weights,
             [x.clone()[None] for x in inputs],
         )
-        self._measure(values)
+        self.costs = Costs(self.traced, values)
         ours = fx.node.map_arg(self._output, values.__getitem__)
         with KeyedDropout(noises[1], self._attends):
             theirs = network.get_submodule(part)(*inputs)
@@ -221,16 +220,6 @@ class Program:
         for a, b in zip(_effects(ours, weights), _effects(theirs, after), strict=True):
             if a.shape != (1, *b.shape) or not _agree(a, b):
                 raise Unsupported("the model does something that tracing does not see")
-
-    def _measure(self, values: dict[fx.Node, Any]) -> None:
-        self.work = self.activations = 0
-        for node, value in values.items():
-            if node.op != "call_module" or not isinstance(value, Tensor):
-                continue
-            self.activations += value.numel() // SAMPLES
-            weight = getattr(self._root.get_submodule(str(node.target)), "weight", None)
-            if isinstance(weight, Tensor) and weight.ndim > 2:
-                self.work += value.numel() // SAMPLES * weight[0].numel()
 
 
 def _noise_like(inputs: list[Tensor]) -> list[Tensor]:

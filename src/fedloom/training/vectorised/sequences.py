@@ -161,6 +161,14 @@ def _attention(layer: Any, stack: Pass, projected: Tensor) -> Tensor:
     return mixed.permute((0, 1, 3, 2, 4) if layer.batch_first else (0, 3, 1, 2, 4)).flatten(3)
 
 
+def gains(layer: Any) -> bool:
+    """Whether its kernels outrun PyTorch's operators even where a step is large."""
+    if type(layer) in (nn.LSTM, nn.GRU):
+        return bool(layer.hidden_size <= (_WIDEST if type(layer) is nn.GRU else _WIDEST // 2))
+    blocks = layer.layers if type(layer) is nn.TransformerEncoder else [layer]
+    return all(map(_is_plain, blocks))
+
+
 SEQUENCES = nn.LSTM, nn.GRU, nn.TransformerEncoderLayer
 RULES: dict[type, Any] = {
     nn.LSTM: recurrent,

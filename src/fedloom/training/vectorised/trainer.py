@@ -24,15 +24,15 @@ from fedloom.training.order import (
 )
 from fedloom.training.plan import Unsupported
 from fedloom.training.requests import Fit, Trained, TrainSettings
+from fedloom.training.resident import stacked_inputs_on
 from fedloom.training.vectorised.clipping import clipped_sum
+from fedloom.training.vectorised.costs import FILLS_A_CORE
 from fedloom.training.vectorised.layers import Pass, client_by_client
 from fedloom.training.vectorised.losses import stacked_losses
 from fedloom.training.vectorised.program import Program
 from fedloom.training.vectorised.stack import Stack
 from fedloom.weights import Weights
 
-_FILLS_A_CORE = 100_000_000
-"""Multiplications in one client's convolutions in one step, from which stacking gains nothing."""
 _CPU_VALUES, _GPU_VALUES = 16_000_000, 500_000_000
 """Weights and activations in one stack. Wider stacks gain nothing more."""
 _GPU_BYTES_A_VALUE = 64
@@ -53,6 +53,8 @@ class VectorisedTrainer:
             raise Unsupported(
                 "the model is pretrained" if model.pretrained else "the inputs are text"
             )
+        if device.type == "mps":
+            raise Unsupported("mps lacks float64, in which a faster trainer is checked")
         if isinstance(model.probe(1), Mapping):
             raise Unsupported("the inputs are a dict")
         self.whole = self._program(Call(), [model.probe(1).to(device)])
@@ -61,15 +63,16 @@ class VectorisedTrainer:
         """The most clients to stack. It depends on the model and these settings alone."""
         on_cpu, batch_size = self._device.type == "cpu", train.batch_size
         reduced = train.precision != "float32"
-        if on_cpu and (reduced or self.whole.work * batch_size >= _FILLS_A_CORE):
+        if on_cpu and (reduced or self.whole.costs.convolutions * batch_size >= FILLS_A_CORE):
             return 1
         # A sequence's steps write so much that a wider stack would not stay in the cache.
         if on_cpu and self.whole.has_sequences and train.kernels and train.all_kernels:
-            return 4
+            fills = self.whole.costs.products * batch_size >= FILLS_A_CORE
+            return 1 if fills else 8 if self._model.attends else 4
         # Of the frozen weights, only a convolution's are repeated for a stack, during its step.
         repeated = [tensor for tensor in self._model.frozen.values() if tensor.ndim > 2]
         weights = sum(tensor.numel() for tensor in (*self._model.initial.values(), *repeated))
-        values = weights + self.whole.activations * batch_size
+        values = weights + self.whole.costs.activations * batch_size
         if on_cpu:
             return max(2, min(256, _CPU_VALUES // max(1, values)))
         memory = torch.cuda.get_device_properties(self._device).total_memory
@@ -108,7 +111,7 @@ class VectorisedTrainer:
         assert order.private is not None
         if fit.loss is not None and self.whole.traced.changes_input:
             raise Unsupported("the model changes its input in place")
-        values = sum(weights[name].numel() for name in names) + 8 * self.whole.activations
+        values = sum(weights[name].numel() for name in names) + 8 * self.whole.costs.activations
         budget, total = (
             _CPU_VALUES if self._device.type == "cpu" else _GPU_VALUES // 4,
             dict[str, Tensor](),
@@ -212,7 +215,7 @@ class VectorisedTrainer:
         ahead = size * max(1, _READ_AHEAD // values)
         for start in range(0, steps * size, ahead):
             block = [samples[start : min(start + ahead, steps * size)] for samples in data]
-            x = torch.stack([samples.x for samples in block]).to(self._device)
+            x = stacked_inputs_on(self._device, block)
             y = torch.stack([samples.y for samples in block]).to(self._device)
             yield from zip(x.split(size, 1), y.split(size, 1), strict=True)
 
