@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-modules test-release test-remote test-weights test-gpu lint bench
+.PHONY: demo docs test test-docs test-lowest test-slow test-modules test-release test-remote test-weights test-gpu lint bench
 
 demo: .venv/ready
 	$(BIN)/fedloom demo
+
+docs: .venv/ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -20,6 +23,15 @@ test-release: .venv/ready
 
 test-remote: .venv/ready
 	$(BIN)/pytest -q -m remote -n 2 --dist loadgroup
+
+test-docs: docs
+	$(BIN)/pytest -q -m docs -n 2 --dist worksteal tests/manual
+
+test-lowest: .venv/ready
+	$(BIN)/python tools/lowest.py > .lowest.txt
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet --constraint .lowest.txt --editable '.[dev]'
+	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-weights: .venv/ready
 	$(BIN)/pytest -q -m weights

@@ -1,4 +1,4 @@
-"""Measures the costs that docs/scale.md works from, in whole runs of up to a million clients."""
+"""Measures the costs of whole runs of up to a million clients, for docs/results/scale.md."""
 
 import argparse
 import json

@@ -192,7 +192,7 @@ def table(request: str) -> str:
 
 def pages() -> dict[Path, str]:
     """Each page that has such tables, as it should be."""
-    texts = {page: page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md")}
+    texts = {page: page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("*.md")}
     return {
         page: _TABLE.sub(lambda found: f"{found[1]}\n{table(found[2])}\n{found[3]}", text)
         for page, text in texts.items()

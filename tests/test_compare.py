@@ -18,6 +18,7 @@ from support import SMALL, SMALL_FILE, small
 
 import fedloom
 from fedloom import InputError, usercode
+from fedloom.data import loading
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.hosts import Host
@@ -179,7 +180,7 @@ def test_a_bad_comparison_is_refused_before_any_run(tmp_path, methods, settings,
 def test_the_guides_method_is_short_and_conforms():
     text = EXAMPLE.read_text()
     assert len(text.splitlines()) < 40
-    assert text in (EXAMPLE.parents[1] / "docs" / "own-method.md").read_text()
+    assert text in (EXAMPLE.parents[1] / "docs" / "guides" / "own-method.md").read_text()
     fedloom.check_method(usercode.load("method.name", f"{EXAMPLE}:Smooth")())
 
 
@@ -411,3 +412,15 @@ def test_a_large_test_set_is_sampled_for_the_curves_and_never_for_the_results(tm
         assert 2000 * ours["accuracy"] == pytest.approx(round(2000 * ours["accuracy"]))
         assert 0 < abs(ours["accuracy"] - theirs["accuracy"]) < 0.05
     assert sampled.metrics[2]["accuracy"] == whole.metrics[2]["accuracy"]
+
+
+def test_a_comparison_reads_its_arrays_once_and_the_next_one_reads_them_again(
+    tmp_path, monkeypatch
+):
+    file, reads, read = tmp_path / "data.npz", [], loading.read_npz
+    np.savez(file, train_features=np.eye(40), train_labels=np.arange(40) % 2)
+    monkeypatch.setattr(loading, "read_npz", lambda path: (reads.append(path), read(path))[1])
+    experiment = {"rounds": 1, "data": {"source": str(file)}, "partition": {"clients": 2}}
+    for count in 1, 2:
+        fedloom.compare(experiment, tmp_path / "c", methods=["fedavg", "local"], seeds=2, workers=1)
+        assert len(reads) == count

@@ -54,7 +54,7 @@ def test_convolutional_models_conform(model, capsys):
     fedloom.check_method(
         FedAvg(), {"model": model, "rounds": 1, "train.lr": 0.001, "clients_per_round": 3}
     )
-    assert "the stacked trainer agrees" in capsys.readouterr().out
+    assert "the fast trainer agrees" in capsys.readouterr().out
 
 
 class ChangesMailInPlace(FedAvg):

@@ -21,7 +21,7 @@ BRIEF = "accuracy", "auc", "worst_class_accuracy"
 def from_the_guide(folder, name):
     """Writes the example, and gives the name that an experiment uses for it."""
     file = name.partition(":")[0]
-    guide = (Path(__file__).parents[1] / "docs/own-method.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[1] / "docs/guides/own-method.md").read_text(encoding="utf-8")
     (folder / file).write_text(re.search(rf"```python\n(# {file}.*?)```", guide, re.S)[1])
     return f"{folder}/{name}"
 

@@ -293,3 +293,20 @@ def test_help_is_plain_text(cli):
     output = cli("run", "--help")[1]
     assert "[required]" in output
     assert "\\[" not in output
+
+
+def test_local_steps_replace_the_suggested_epochs_and_unsplit_rows_count_once(tmp_path):
+    rows = "".join(f"{n % 7},{'ill' if n % 4 else 'well'}\n" for n in range(80))
+    (file := tmp_path / "t.csv").write_text(f"age,diagnosis\n{rows}")
+    overrides = {"train.steps": 5, "data.test_share": 0}
+    said = fedloom.init(file, tmp_path / "e.toml", overrides=overrides)
+    assert said.startswith("80 samples") and "Classes: ill (60), well (20)" in said
+    written = (tmp_path / "e.toml").read_text()
+    assert "steps = 5" in written and "epochs" not in written
+
+
+def test_many_instructions_may_share_a_response(tmp_path):
+    asked = "What is to be done with my thing number"
+    rows = [f"{asked} {n}?,Please take it to the desk in room {n % 25}.\n" for n in range(100)]
+    (file := tmp_path / "t.csv").write_text("instruction,response\n" + "".join(rows))
+    assert "response: response" in fedloom.init(file, tmp_path / "e.toml")

@@ -62,7 +62,7 @@ def test_other_arguments_are_refused_by_name(value):
 
 @pytest.fixture(scope="module")
 def plain_loop():
-    guide = (Path(__file__).parents[1] / "docs/own-method.md").read_text()
+    guide = (Path(__file__).parents[1] / "docs/guides/own-method.md").read_text()
     [code] = (c for c in re.findall(r"```python\n(.*?)```", guide, re.S) if "class PlainLoop" in c)
     exec(code, names := {"__name__": __name__})
     return names["PlainLoop"]

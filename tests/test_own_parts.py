@@ -15,7 +15,7 @@ from fedloom.engine.world import Pace
 
 @pytest.fixture
 def bounded(tmp_path):
-    guide = (Path(__file__).parents[1] / "docs/parts.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[1] / "docs/guides/parts.md").read_text(encoding="utf-8")
     (tmp_path / "bounded.py").write_text(re.search(r"```python\n(# bounded.*?)```", guide, re.S)[1])
     return lambda norm: {"parts": [{"name": f"{tmp_path}/bounded.py:Bounded", "norm": norm}]}
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,8 +13,9 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
-from support import SMALL, Notes, run_small, small
+from support import SMALL, SMALL_FILE, Notes, run_small, small
 
+from fedloom import Run
 from fedloom.data.dataset import Split
 from fedloom.data.samples import Samples
 from fedloom.data.schema import Schema
@@ -134,6 +136,33 @@ def test_spawned_workers_run_an_unguarded_scripts_class_to_the_same_fingerprint(
     assert done.returncode == 0 and "on 2 workers" in done.stderr, done.stderr
     started, alone, spawned = done.stdout.split()
     assert started == "started" and alone == spawned
+
+
+@pytest.mark.slow
+def test_spawned_and_forked_workers_agree_on_a_users_file_with_no_kernels_as_on_arm(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "benchmarks/peers/nets.py", tmp_path)
+    (tmp_path / "e.toml").write_text(SMALL_FILE.replace('"mlp"\nhidden = [16]', '"nets.py:OwnNet"'))
+    found = []
+    for way in "fork", "spawn":
+        start = f"import multiprocessing; multiprocessing.set_start_method('{way}'); "
+        start += "from fedloom.cli import main; main()"
+        done = subprocess.run(
+            [sys.executable, "-c", start, "run", "e.toml", "--out", way, "--workers", "2"],
+            cwd=tmp_path,
+            env=os.environ | {"ATEN_CPU_CAPABILITY": "default"},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0 and "on 2 workers" in done.stderr, done.stderr
+        found.append(Run(tmp_path / way).summary)
+    assert found[0]["fingerprint"] == found[1]["fingerprint"]
+    assert found[1]["plan"]["backend"] == "vectorised"
+
+
+def test_a_program_that_asks_for_spawning_is_not_forked(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "spawn")
+    assert not children.may_fork()
 
 
 def test_a_run_that_cannot_be_sent_has_one_worker_and_says_so(tmp_path, monkeypatch):

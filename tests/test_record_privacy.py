@@ -167,7 +167,7 @@ def test_other_methods_and_parts_are_accounted(tmp_path, overrides):
     [
         *(({"method.name": n}, "outside of training") for n in ("fedproto", "fedlc", "fedsam")),
         ({"model.batch_norm": True}, "Use GroupNorm"),
-        ({"method.name": "class-bias"}, "sends exact figures"),
+        ({"method.name": "class-bias"}, "sends exact statistics"),
         ({"partition.kind": "overlap", "partition.samples_per_client": 100}, "at several clients"),
         ({"evaluate.patience": 2}, "fixed beforehand"),
     ],

@@ -31,7 +31,7 @@ def test_an_unreachable_address_or_a_missing_extra_is_named(
     assert status == 2 and f"nothing answers at {closed}" in errors
     monkeypatch.setitem(sys.modules, runtime.replace("flower", "flwr"), None)
     status, _, errors = cli(*command)
-    assert status == 2 and f"pip install '.[{runtime}]'" in errors and not out.exists()
+    assert status == 2 and f"needs the extra '{runtime}'" in errors and not out.exists()
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,7 @@ def test_the_ordinal_example_is_short_learns_and_predicts_grades(tmp_path):
 
 
 def test_the_guides_loss_and_metric_run(tmp_path):
-    guide = (ROOT / "docs" / "own-task.md").read_text()
+    guide = (ROOT / "docs" / "guides" / "own-task.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(# mine.py.*?)```", guide, re.S)[1])
     (tmp_path / "e.toml").write_text(re.search(r"```toml\n(.*?)```", guide, re.S)[1])
     run = fedloom.run(tmp_path / "e.toml", tmp_path / "run", data=line(), workers=1, progress=False)

@@ -16,7 +16,7 @@ from fedloom import InputError
 from fedloom.data.text import as_texts, next_tokens, token_fields
 from fedloom.experiment.clients import split_data
 from fedloom.experiment.file import read_experiment
-from fedloom.experiment.starter import write_starter
+from fedloom.experiment.starter.writing import write_starter
 from fedloom.models.tokens import Tokeniser
 from fedloom.tasks.task import UNSCORED
 from fedloom.training.reference import ReferenceTrainer

@@ -123,9 +123,9 @@ def test_the_rounds_before_a_divergence_are_logged(tmp_path, flaky):
 @pytest.mark.parametrize(
     ("name", "module", "words"),
     [
-        ("tensorboard", "tensorboard.compat.proto.event_pb2", "pip install '.[track]'"),
-        ("mlflow", "mlflow.entities", "pip install '.[mlflow]'"),
-        ("wandb", "wandb", "pip install '.[wandb]'"),
+        ("tensorboard", "tensorboard.compat.proto.event_pb2", 'pip install "tensorboard'),
+        ("mlflow", "mlflow.entities", 'pip install "alembic'),
+        ("wandb", "wandb", 'pip install "wandb'),
         ("mlflw", "none", "mlflow"),
     ],
 )

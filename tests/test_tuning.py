@@ -175,7 +175,7 @@ def test_a_bad_search_is_refused_before_any_run(tmp_path, settings, cause):
 
 def test_a_range_without_optuna_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(comparing, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '.\[tune\]'"):
+    with pytest.raises(InputError, match='pip install "optuna'):
         compare(tmp_path, ["fedavg"], {"tune": {"train.lr": {"low": 0.1, "high": 1.0}}})
 
 

@@ -38,7 +38,7 @@ from fedloom.experiment.reopen import Reopened, reopen
 from fedloom.experiment.results import Run
 from fedloom.experiment.runner import execute
 from fedloom.experiment.settings import Experiment
-from fedloom.experiment.starter import write_starter
+from fedloom.experiment.starter.writing import write_starter
 from fedloom.experiment.threshold import threshold_of
 from fedloom.experiment.upgrades import inherited
 from fedloom.report.course import remarks

@@ -16,12 +16,15 @@ class Weights(dict[str, Tensor]):
     """
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Weights":
+        """The function of each tensor."""
         return Weights({name: function(tensor) for name, tensor in self.items()})
 
     def only(self, names: Container[str]) -> "Weights":
+        """The tensors with these names."""
         return Weights({name: tensor for name, tensor in self.items() if name in names})
 
     def without(self, names: Container[str]) -> "Weights":
+        """The tensors with other names."""
         return Weights({name: tensor for name, tensor in self.items() if name not in names})
 
     def _with(self, other: Operand, function: Callable[[Tensor, Any], Tensor]) -> "Weights":

@@ -49,7 +49,7 @@ def test_a_task_of_the_users_own_gives_the_local_result(processes, on_ray, tmp_p
 
 
 def test_a_users_part_runs_its_steps_on_the_workers(processes, on_ray, tmp_path):
-    guide = (ROOT / "docs/parts.md").read_text(encoding="utf-8")
+    guide = (ROOT / "docs/guides/parts.md").read_text(encoding="utf-8")
     (tmp_path / "bounded.py").write_text(re.search(r"```python\n(# bounded.*?)```", guide, re.S)[1])
     part = '[[parts]]\nname = "bounded.py:Bounded"\nnorm = 0.01\n'
     (file := tmp_path / "small.toml").write_text(SMALL_FILE + part)

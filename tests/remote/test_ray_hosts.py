@@ -27,7 +27,7 @@ So this node starts as those of Ray's own `cluster_utils` do."""
 
 
 def test_a_run_on_another_host_has_the_local_fingerprint(processes, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guides/cluster.md").read_text(encoding="utf-8")
     (file := tmp_path / "small.toml").write_text(SMALL_FILE)
     with closed_network(["head", "other"], processes.folder, ["-d", "5"]) as network:
         head, here = network.address("head"), network.within("head")

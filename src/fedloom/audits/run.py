@@ -1,7 +1,7 @@
 """The audit of a finished run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedloom.experiment.reopen import Reopened, reopen_with_data
 from fedloom.experiment.results import Run
 from fedloom.files import write_json
 from fedloom.keys import seeded
+from fedloom.notebook import Reported
 from fedloom.partitions.clients import find_clients
 from fedloom.runtimes.devices import repeatable
 from fedloom.tasks.task import Task
@@ -24,9 +25,9 @@ _MOST_CLIENTS = 10
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(Reported):
     path: Path
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(repr=False)
     """The content of ``summary.json``."""
 
 

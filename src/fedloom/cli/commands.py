@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 import typer.core
@@ -17,7 +17,21 @@ from fedloom.report.text import description_verdict, one_line, printable, skew
 
 # Where Rich is installed, Typer escapes brackets for it, even in help that is printed without it.
 typer.core.HAS_RICH = False
+
+
+class _Commands(typer.core.TyperGroup):
+    """Click 8.5 erases the help that Typer 0.20 gives an argument, so it is put back."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for command in self.commands.values():
+            for each in command.params:
+                if isinstance(each, typer.core.TyperArgument):
+                    each.help = get_args(command.callback.__annotations__[each.name or ""])[1].help
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="A federated-learning workbench.",
     add_completion=False,
     no_args_is_help=True,

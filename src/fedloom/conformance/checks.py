@@ -45,7 +45,7 @@ def every_byte_is_counted(trial: Trial) -> str:
         _expect(
             wire.sent[link] == logged[link],
             "In round {}, on '{}' from {} to {}, ".format(*link)
-            + f"{wire.sent[link]:,} bytes were sent, and the ledger has {logged[link]:,}.",
+            + f"{wire.sent[link]:,} bytes were sent, and the log has {logged[link]:,}.",
         )
     for channel, sender, receiver in sorted(wire.arrived - {link[1:] for link in logged}):
         raise AssertionError(
@@ -66,7 +66,7 @@ def every_byte_is_counted(trial: Trial) -> str:
     # Secret sampling gives each run other clients, and so other traffic.
     totals += [] if trial.assembly().experiment.privacy else [wire.sent.total() + scaling]
     _expect(len(set(totals)) == 1, f"The run's totals of bytes disagree: {totals}")
-    return f"Passed: the ledger has each of the {wire.sent.total():,} bytes that the steps sent."
+    return f"Passed: the communication log has each of the {wire.sent.total():,} bytes sent."
 
 
 def randomness_is_keyed(trial: Trial) -> str:
@@ -122,7 +122,7 @@ def fast_path_equals_plain(trial: Trial) -> str:
         return f"Note: the reference trainer is used, because {reason}."
     if not trainer.gaps:
         return "Note: no step yields Fit, so the clients train one at a time."
-    return f"Passed: the stacked trainer agrees with the reference on {len(trainer.gaps)} requests."
+    return f"Passed: the fast trainer agrees with the reference on {len(trainer.gaps)} requests."
 
 
 def held_out_data_decides_nothing(trial: Trial) -> str:

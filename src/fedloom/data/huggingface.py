@@ -16,7 +16,7 @@ from fedloom.data.objects import as_array
 from fedloom.data.schema import Schema
 from fedloom.data.settings import DataSettings
 from fedloom.data.source import Source
-from fedloom.errors import InputError
+from fedloom.errors import InputError, lacks_extra
 from fedloom.settings import suggest
 
 _SPLIT = "split of the data set"
@@ -35,10 +35,7 @@ def splits_of(data: Any) -> dict[str, Any]:
     try:
         import datasets
     except ImportError:
-        raise InputError(
-            f"{data} is a Hugging Face data set, which needs the extra 'hub'. "
-            "In fedloom's folder, run: pip install '.[hub]'"
-        ) from None
+        raise lacks_extra(f"{data} is a Hugging Face data set, which", "hub") from None
     if isinstance(data, Path):
         try:
             data = datasets.load_from_disk(str(data))

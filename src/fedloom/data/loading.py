@@ -1,6 +1,8 @@
 """The choice of a reader for the data that an experiment names or is given."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,17 @@ _TABLE_KEYS = (
     *("inputs", "ignore", "categorical", "test_by", "window"),
     *("rename", "recode", "scale", "sites"),
 )
+_LAST_READ: ContextVar[dict[str, Source] | None] = ContextVar("last read", default=None)
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Meanwhile, runs that read the same arrays or images one after another share one reading."""
+    token = _LAST_READ.set({})
+    try:
+        yield
+    finally:
+        _LAST_READ.reset(token)
 
 
 def load_data(
@@ -42,8 +55,17 @@ def load_data(
     data: Any = locate(settings.source) if given is None else given
     if isinstance(given, Path | str):
         data = site_files(recordable(data)) or Path(data)
-    source = _read(data, settings)
-    return require_events(prepare(source, settings, key, kept))
+    return require_events(prepare(_read_or_recall(data, settings), settings, key, kept))
+
+
+def _read_or_recall(data: object, settings: DataSettings) -> Source:
+    last = _LAST_READ.get()
+    if last is None or not isinstance(data, Path | str) or is_table(data) or is_huggingface(data):
+        return _read(data, settings)
+    if (name := f"{data!r} {settings!r}") not in last:
+        last.clear()
+        last[name] = _read(data, settings)
+    return last[name]
 
 
 def load_site_data(settings: DataSettings, key: Key, site: str) -> Dataset:

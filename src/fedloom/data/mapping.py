@@ -50,11 +50,17 @@ class SiteMapping(Settings):
     """By column, the factor from the site's unit to the agreed one."""
 
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """As data.separator, for this site's file."""
     decimal: Literal[".", ","] | None = None
+    """As data.decimal, for this site's file."""
     header: bool | None = None
+    """As data.header, for this site's file."""
     sheet: str | None = None
+    """As data.sheet, for this site's file."""
     header_line: Annotated[int, Field(gt=0, le=MAX_HEADER_LINE)] | None = None
+    """As data.header_line, for this site's file."""
     encoding: str | None = None
+    """As data.encoding, for this site's file."""
 
 
 def missing_words(missing: Missing | None, column: str) -> tuple[str, ...]:

@@ -92,9 +92,11 @@ class Samples:
         return None
 
     def class_counts(self) -> Tensor:
+        """The number of samples of each class."""
         return torch.from_numpy(task_of(self._schema).counts(self._split.labels[self._rows]))
 
     def batches(self, size: int) -> Iterator["Samples"]:
+        """Consecutive batches, of which the last may be short."""
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def by_length_order(self) -> Rows:

@@ -22,6 +22,7 @@ class Column(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: str
+    """As the table has it."""
     categories: tuple[str, ...] | None = None
     """Each is one feature, 0 or 1. An empty cell or another value sets none of them."""
     gaps: bool = False
@@ -41,16 +42,22 @@ class InputField(Settings):
     """One of a dict of inputs. It is never scaled."""
 
     shape: tuple[PositiveInt, ...] = ()
+    """Of one sample."""
     dtype: Literal["float32", "int64", "bool"] = "float32"
+    """The type in which the model gets it."""
 
 
 class Embedded(Settings):
     """The images that a run's frozen features stand for, and the backbone that gives them."""
 
     backbone: str
+    """The model that gave the features."""
     size: Annotated[int, Field(gt=0, le=1024)]
+    """The side to which images were resized."""
     shape: tuple[PositiveInt, ...]
+    """Of an image, channels first."""
     bits: int
+    """The depth of a pixel."""
 
 
 class Schema(Settings):
@@ -77,6 +84,7 @@ class Schema(Settings):
     targets: tuple[str, ...] | None = None
     """The names of the numbers to predict, in the order of the model's outputs."""
     target_mean: tuple[float, ...] | None = None
+    """Subtracted from the targets for training: one value, or one for each."""
     target_std: tuple[PositiveFloat, ...] | None = None
     """With target_mean, standardises the targets for training: one value, or one for each."""
     dtype: Literal["float32", "float64", "int64", "text"] | None = None

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, lacks_extra
 from fedloom.keys import Key, seeded
 from fedloom.models.pretrained import names_a_path, read_weights, weights_file
 from fedloom.models.resnet import resnet50
@@ -59,10 +59,7 @@ class Backbone:
             from transformers import AutoModel
             from transformers.utils.hub import cached_file
         except ImportError:
-            raise InputError(
-                f"{self._key}: {self.source} is no ResNet-50, so it needs transformers. "
-                "Install it with: pip install 'fedloom[hub]'"
-            ) from None
+            raise lacks_extra(f"{self._key}: {self.source} is no ResNet-50, so it", "hub") from None
         place = str(self._file.parent) if names_a_path(self.source, Path()) else self.source
         try:
             model, loading = AutoModel.from_pretrained(

@@ -35,7 +35,9 @@ class Sum(Channel):
 class Message:
     channel: Channel
     payload: Tree
+    """Tensors and numbers, or dicts, lists and tuples of them."""
     weight: float = 1
+    """In a weighted sum."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,11 @@ class Total:
     sum: Tree
     """The sum of weight x payload."""
     weight: float
+    """The sum of the messages' weights."""
     count: int
+    """The number of messages."""
 
     @cached_property
     def mean(self) -> Tree:
+        """The weighted mean."""
         return times(self.sum, 1 / self.weight)

@@ -41,9 +41,11 @@ class Device(Settings):
     speed: Speed | None = None
     """Training samples a second."""
     up: Speed | None = None
+    """Its uplink, in megabits a second."""
     down: Speed | None = None
-    """Both in megabits a second."""
+    """Its downlink, likewise."""
     hours: Hours | None = None
+    """Of each day for which it is available."""
     start: Annotated[float, Field(ge=0, le=24)] | None = None
     """The hour of the day at which its available hours begin. A run begins at hour 0."""
 

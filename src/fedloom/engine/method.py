@@ -121,6 +121,7 @@ class Method(Actor, ReleasedHooks):
     """Frozen settings, channels, and the steps that nodes run. All state lives in the nodes."""
 
     topology: ClassVar[Layout] = "star"
+    """Who can send to whom."""
     personal: ClassVar[bool] = False
     """Whether each client has a model of its own. Otherwise the server has the one model."""
     tasks: ClassVar[tuple[str, ...] | None] = ("single-label", "multi-label")
@@ -176,9 +177,11 @@ class Method(Actor, ReleasedHooks):
         return {}
 
     def server_state(self, server: Node) -> State:
+        """The server's state before its first step."""
         return {}
 
     def edge_state(self, edge: Node) -> State:
+        """Likewise, an edge's."""
         return {}
 
     def client_state(self, client: Node) -> State:

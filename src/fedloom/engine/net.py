@@ -34,6 +34,7 @@ class Net:
         self.spent: dict[str, dict[str, float]] = {}
         """Between rounds and in reports: by node, the privacy budget that it says it has spent."""
         self.stage = clock.stage
+        """The stage's name."""
         self.round = clock.round
         """Within the stage, from 1."""
         self.overall_round = clock.overall
@@ -42,6 +43,7 @@ class Net:
         """With a clock, the simulated seconds at which the round begins."""
         self._busy: frozenset[str] = frozenset()
         self.context = Context(world)
+        """The facts of the run."""
 
     @property
     def idle(self) -> Names:
@@ -50,12 +52,14 @@ class Net:
 
     @property
     def server(self) -> str:
+        """The server's name."""
         if self._world.topology.server is None:
             raise AttributeError("this method's topology has no server")
         return self._world.topology.server
 
     @property
     def state(self) -> State:
+        """The server's state as the round began."""
         return Node(self._world, self.server, self._clock, self._server_state).state
 
     @property
@@ -64,6 +68,7 @@ class Net:
         return Node(self._world, self.server, self._clock, self._server_state).part_state
 
     def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that is seeded for this round and purpose."""
         return self._world.key("round", self.stage, self.round, purpose).numpy()
 
     def cohort(self) -> Names:

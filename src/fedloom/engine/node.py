@@ -53,14 +53,23 @@ class Node:
         self._read: set[str] = set()
         self._outbox: list[tuple[Message, Names]] = []
         self._logged: dict[str, float] = {}
-        self.name, self.role = name, world.topology.role(name)
+        self.name = name
+        """A client's name is its group's value, or else its number."""
+        self.role = world.topology.role(name)
+        """One of client, edge and server."""
         self.stage = clock.stage
+        """The stage's name."""
         self.round = clock.round
         """Within the stage, from 1."""
         self.children = world.topology.children.get(name, ())
+        """The names of the nodes under it."""
         self.joining = world.topology.joins.get(name) == clock.overall > 1
         """Whether this is the first round of a client that has come late."""
-        self._clock, self.model, self.task = clock, world.model, world.dataset.task
+        self._clock = clock
+        self.model = world.model
+        """The network, with its starting weights."""
+        self.task = world.dataset.task
+        """What is learnt: the loss and the metrics."""
         self.published = published
         """In a client's predictor, what `Method.publish` gave."""
         self.shared_influence = world.shared_influence
@@ -76,6 +85,7 @@ class Node:
 
     @cached_property
     def context(self) -> Context:
+        """The facts of the run."""
         return Context(self._world)
 
     @property
@@ -95,6 +105,7 @@ class Node:
 
     @property
     def parent(self) -> str:
+        """The name of its server or edge."""
         if self.name not in self._world.topology.parents:
             raise AttributeError(f"{self.name!r} has no parent in this method's topology")
         return self._world.topology.parents[self.name]
@@ -106,6 +117,7 @@ class Node:
 
     @cached_property
     def data(self) -> Samples:
+        """Its training samples."""
         samples = self._world.samples(self._world.clients.train, self.name)
         for part in self._world.parts:
             samples = part.data(self, samples)
@@ -113,6 +125,7 @@ class Node:
 
     @cached_property
     def validation(self) -> Samples:
+        """Its validation samples."""
         samples = self._world.samples(self._world.clients.validation, self.name)
         for guard in self._world.guards:
             samples = guard.data(self, samples)

@@ -47,6 +47,7 @@ class Report:
     summary: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for ``summary.json``."""
     panels: Sequence[Panel] = ()
+    """Further sections of the report."""
     notes: Sequence[str] = ()
     """For the run to tell, after its own."""
 
@@ -56,8 +57,11 @@ class Forgotten:
     """The server's state without a client, what that cost, and plain data for the receipt."""
 
     state: State
+    """The server's state without the client."""
     text: str
+    """What was done, for the user."""
     evidence: Mapping[str, Any]
+    """For the receipt."""
 
 
 Predictors = Mapping[str, Predictor | Alternative]

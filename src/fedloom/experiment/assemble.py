@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from fedloom.engine.net import Net
 from fedloom.engine.parts import Part
 from fedloom.engine.topology import make_topology
 from fedloom.engine.world import START, Pace, World
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require_extra
 from fedloom.experiment import code
 from fedloom.experiment.clients import partition_of, split_data
 from fedloom.experiment.clock import review_clock, with_devices_read
@@ -135,10 +134,8 @@ def make_world(
     dataset: Dataset,
     clients: Clients,
 ) -> World:
-    if experiment.privacy and find_spec("opacus") is None:
-        raise InputError(
-            "privacy: it needs the extra 'privacy'. In fedloom's folder: pip install '.[privacy]'"
-        )
+    if experiment.privacy:
+        require_extra("[privacy]", "privacy", "opacus")
     key = Key()(experiment.seed)
     model, dataset = make_model(experiment, method, given.model, dataset)
     own_parts = given.parts or [each.build() for each in experiment.own_parts or ()]

@@ -52,7 +52,8 @@ def _continued(
     for _ in range(most):
         tokens = torch.tensor([ids])
         if isinstance(module, Pretrained):
-            output: Any = module.call(input_ids=tokens[:, seen:], cache=past, use_cache=True)
+            inputs = {"input_ids": tokens[:, seen:], "attention_mask": torch.ones_like(tokens)}
+            output: Any = module.call(**inputs, cache=past, use_cache=True)
             logits, past = output.logits, getattr(output, "cache", None)
             seen = 0 if past is None else len(ids)
         else:

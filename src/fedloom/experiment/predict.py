@@ -38,6 +38,7 @@ class Predictions:
     """A row for each sample and a column for each class. It has none if the task gives none."""
     classes: tuple[str, ...]
     notes: tuple[str, ...]
+    """Warnings about the inputs."""
     columns: dict[str, Any] = field(default_factory=dict)
     """All that the task predicts, by name. In regression, an array for each target. A language
     model has its ``response``."""
@@ -45,6 +46,7 @@ class Predictions:
     """In segmentation, each image's class numbers, at its own height and width."""
 
     def write_csv(self, file: TextIO) -> None:
+        """Write a row for each sample, as `fedloom predict` does."""
         cells = {name: map(_cell, values) for name, values in self.columns.items()}
         cells |= {"label": map(_cell, self.labels)} if self.labels else {}
         for name, values in zip(self.classes, self.probabilities.T, strict=False):

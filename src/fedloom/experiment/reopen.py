@@ -110,7 +110,7 @@ def recorded(path: Path, given: Given, training: bool = False) -> dict[str, Any]
     if not (path / "summary.json").exists() and not files.sums.get("summary.json"):
         if (path / "recipes").is_dir():
             raise InputError(
-                f"{path} is a site's share of a run, and holds no model. A personal model appears "
+                f"{path} is a site's share of a run, and holds no model. Its own model appears "
                 "when the run ends. A shared one is at the coordinator, who can export it."
             )
         raise InputError(f"The run in {path} has not finished. Run it again to resume it.")

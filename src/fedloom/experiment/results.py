@@ -34,6 +34,7 @@ from fedloom.experiment.settings import Experiment
 from fedloom.experiment.statement import statement
 from fedloom.files import as_json
 from fedloom.keys import seeded
+from fedloom.notebook import Reported
 from fedloom.tasks.metric import Metrics
 from fedloom.tasks.task import Task
 from fedloom.training.plan import summary_of
@@ -47,7 +48,7 @@ LOST = "Its lines cannot be rebuilt. Restore it from a copy, or train again with
 
 
 @dataclass(frozen=True, init=False)
-class Run:
+class Run(Reported):
     """A finished run, as its folder has it. Each file is checked when it is first read."""
 
     path: Path

@@ -91,6 +91,7 @@ class ZooSettings(Settings):
     epsilon: Annotated[float, Field(gt=0, le=1e6)] = 8.0
     """private: for each client's whole data."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """private: the chance that epsilon does not hold."""
     clip: PositiveFloat = 1.0
     """private: the largest L2 norm of a model's change from the start."""
 
@@ -99,7 +100,7 @@ class SiteSettings(Settings):
     """The ``[sites]`` table, for ``--runtime flower``."""
 
     deadline: Annotated[float, Field(gt=0, le=30 * 86400)] = 600.0
-    """Seconds that sites have to answer. One that misses it sits out the rest of the round."""
+    """Seconds that sites have to answer. A straggler is left out of the rest of the round."""
     quorum: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the sites that were asked which must answer. With fewer, the run stops."""
     rejoin: Annotated[float, Field(ge=0, le=30 * 86400)] = 300.0
@@ -112,7 +113,7 @@ class Experiment(Settings):
     """The content of an experiment file. Its tables can be given as dicts."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Keys all randomness, apart from secret noise."""
+    """Seeds all randomness, apart from secret noise."""
     rounds: Annotated[int, Field(gt=0, le=MAX_ROUNDS)] = 20
     """Of all stages together."""
     clients_per_round: PositiveInt | None = None

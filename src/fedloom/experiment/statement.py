@@ -44,7 +44,7 @@ def statement(experiment: Experiment, world: World, summary: dict[str, Any]) -> 
     if len(world.dataset.train):
         lines.append(
             "This run is a simulation, so this machine has all the data, and the run folder holds "
-            "figures of each client. Pass on only the exported model."
+            "metrics of each client. Pass on only the exported model."
         )
     return lines
 

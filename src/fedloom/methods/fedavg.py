@@ -40,17 +40,21 @@ class FedAvg(Method):
         ]
 
     def broadcast(self, server: Node, to: list[str]) -> None:
+        """The server sends the global model to the cohort."""
         server.send(self.model, to, server.state["weights"])
 
     def train(self, client: Node) -> Step:
+        """A client trains it, and sends back its update."""
         start = client.receive(self.model)
         trained = yield self.fit(client, start)
         client.send(self.update, client.parent, trained.weights - start, weight=len(client.data))
 
     def fit(self, client: Node, start: Weights) -> Fit:
+        """A client's local training, from the global model."""
         return Fit(start, client.data)
 
     def aggregate(self, server: Node) -> None:
+        """The server adds the mean update to the global model."""
         if updates := server.total(self.update):
             step = self.descend(server.state, updates.mean.without(server.model.buffers))
             server.state["weights"] += updates.mean | step

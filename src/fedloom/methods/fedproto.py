@@ -24,7 +24,7 @@ from fedloom.methods.limits import COUNTS
 
 
 class FedProto(Method):
-    """Personal models that share only prototypes: the mean features of each class."""
+    """Personalised models that share only prototypes: the mean features of each class."""
 
     personal = True
     tasks = ("single-label",)

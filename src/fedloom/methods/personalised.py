@@ -25,10 +25,10 @@ class Personalised(FedAvg):
 
 
 class Ditto(Personalised):
-    """Each client also trains a personal model that is pulled to the server's (Li et al., 2021)."""
+    """Each client also trains a model of its own, pulled to the server's (Li et al., 2021)."""
 
     strength: NonNegativeFloat = 0.1
-    """Lambda: the personal loss adds lambda / 2 * |personal - server's|^2."""
+    """Lambda: the personalised model's loss adds lambda / 2 * |own - server's|^2."""
 
     def train(self, client: Node) -> Step:
         start = client.receive(self.model)

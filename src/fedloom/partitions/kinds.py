@@ -1,4 +1,4 @@
-"""The ways to deal samples out. Each returns the rows of every client, and none retries."""
+"""The ways to partition samples. Each returns the rows of every client, and none retries."""
 
 import heapq
 from collections.abc import Callable, Mapping

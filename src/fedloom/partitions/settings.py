@@ -15,11 +15,11 @@ _POSITIONS = {"modelnet-r": 0, "modelnet-d": 1, "modelnet-s": -1, "modelnet-dial
 
 class PartitionSettings(Settings):
     kind: str = "iid"
-    """How the samples are dealt out."""
+    """How the samples are partitioned among the clients."""
     clients: Count = 10
     """The number of clients."""
     alpha: PositiveFloat = 0.5
-    """The Dirichlet concentration. Smaller is more skewed."""
+    """The Dirichlet concentration. The smaller it is, the more non-IID the clients are."""
     min_samples: Count = 2
     """Clients that drew fewer are topped up from the largest."""
     classes_per_client: Count = 2

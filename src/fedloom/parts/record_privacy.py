@@ -64,7 +64,7 @@ class RecordPrivacy(Guard):
         ]:
             problem = f"{altering[0]} chooses the samples that are trained on. Remove it"
         elif finishing:
-            problem = f"[{finishing[0]}] sends exact figures of the clients' samples. Remove it"
+            problem = f"[{finishing[0]}] sends exact statistics of the clients' samples. Remove it"
         else:
             return
         raise InputError(f"privacy: {problem}")

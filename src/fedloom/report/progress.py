@@ -1,6 +1,8 @@
-"""A run's progress on standard error: a bar in a terminal, and plain lines elsewhere."""
+"""A run's progress: a bar in a terminal or a notebook, and else plain lines."""
 
+import html
 import time
+from importlib import import_module
 from typing import Any
 
 from rich.console import Console
@@ -11,7 +13,48 @@ from fedloom.report.metrics import Metric
 from fedloom.report.text import duration, one_line, printable
 from fedloom.tasks.forms import split_form
 
-_SECONDS_BETWEEN_LINES = 1.0
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 1.0, 0.2
+
+
+class _TerminalBar:
+    def __init__(self, console: Console, unit: str, transient: bool) -> None:
+        columns = TextColumn(unit), MofNCompleteColumn(), BarColumn()
+        # Redirecting the streams would tie the forked workers to the bar's lock.
+        self._progress = Progress(
+            *columns,
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=transient,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._progress.add_task("")
+
+    def update(self, done: int, total: int, status: str) -> None:
+        self._progress.update(self._task, completed=done, total=total, description=status)
+        self._progress.start()
+
+    def stop(self) -> None:
+        self._progress.stop()
+
+
+class _NotebookBar:
+    """One output that is rewritten in place. Rich's bar would need ipywidgets."""
+
+    def __init__(self, unit: str) -> None:
+        self._unit, self._drawn = unit, 0.0
+        self._output = import_module("IPython.display").display({}, raw=True, display_id=True)
+
+    def update(self, done: int, total: int, status: str) -> None:
+        text = printable(f"{self._unit} {done}/{total}  {status}")
+        bar = f'<progress value="{done}" max="{total}"></progress> {html.escape(text)}'
+        self._latest = {"text/plain": text, "text/html": bar}
+        if time.monotonic() - self._drawn >= _SECONDS_BETWEEN_FRAMES:
+            self.stop()
+
+    def stop(self) -> None:
+        self._drawn = time.monotonic()
+        self._output.update(self._latest, raw=True)
 
 
 class ProgressDisplay(Observer):
@@ -19,7 +62,7 @@ class ProgressDisplay(Observer):
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._bar: Progress | None = None
+        self._bar: _TerminalBar | _NotebookBar | None = None
         self._until: float | None = None
 
     def limit(self, seconds: float | None) -> None:
@@ -40,22 +83,15 @@ class ProgressDisplay(Observer):
         self._show(line, "", pace * (self._last_round(line) - line["round"]))
 
     def _open(self, done: int, rounds: int, transient: bool) -> None:
-        self.close()
         self._first, self._rounds, self._results = done, rounds, ""
         self._started = self._printed = time.monotonic()
-        if self._console.is_terminal or self._console.is_jupyter:
-            columns = TextColumn(self._unit), MofNCompleteColumn(), BarColumn()
-            # Redirecting the streams would tie the forked workers to the bar's lock.
-            self._bar = Progress(
-                *columns,
-                TextColumn("{task.description}", markup=False),
-                console=self._console,
-                transient=transient,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._task = self._bar.add_task("", total=rounds, completed=done)
-            self._bar.start()
+        if self._console.is_jupyter:
+            self._bar = self._bar or _NotebookBar(self._unit)
+        elif self._console.is_terminal:
+            self.close()
+            self._bar = _TerminalBar(self._console, self._unit, transient)
+        if self._bar is not None:
+            self._bar.update(done, rounds, "")
 
     def _show(self, line: dict[str, Any], prefix: str, seconds_left: float) -> None:
         self._results = self._metrics(line) or self._results
@@ -63,8 +99,7 @@ class ProgressDisplay(Observer):
         if self._bar is None:
             self._print(line["round"], status)
         else:
-            total = round(self._last_round(line))
-            self._bar.update(self._task, completed=line["round"], total=total, description=status)
+            self._bar.update(line["round"], round(self._last_round(line)), status)
 
     def _metrics(self, line: dict[str, Any]) -> str:
         # A round's line has the local form of only the headline and the chosen metric.
@@ -77,7 +112,10 @@ class ProgressDisplay(Observer):
             self.note(f"{self._unit} {done}/{self._rounds}  {status}")
 
     def note(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+        if self._console.is_jupyter:
+            print(printable(text), flush=True)
+        else:
+            self._console.print(printable(text), soft_wrap=True)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -103,5 +103,5 @@ def description_verdict(summary: Mapping[str, Any], most: int = 12) -> list[str]
     if small:
         where = "only in" if summary["small_sites_pooled"] else "in none of"
         few = f"Sites with under {summary['minimum']} rows"
-        lines.append(f"{few} count {where} the pooled figures: {small:,}.")
+        lines.append(f"{few} count {where} the pooled statistics: {small:,}.")
     return lines

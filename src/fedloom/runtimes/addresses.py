@@ -3,18 +3,10 @@
 import ipaddress
 import re
 import socket
-from importlib.util import find_spec
 
 from fedloom.errors import InputError
 
 _ADDRESS = re.compile(r"([A-Za-z0-9][A-Za-z0-9.-]{0,252}):([0-9]{1,5})")
-
-
-def require_extra(module: str, extra: str) -> None:
-    if find_spec(module) is None:
-        raise InputError(
-            f"This needs the extra '{extra}'. In fedloom's folder: pip install '.[{extra}]'"
-        )
 
 
 def parse_address(address: str, what: str) -> tuple[str, int]:

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch
 
 from fedloom.engine.world import World
-from fedloom.errors import InputError, RunError
-from fedloom.runtimes.addresses import is_loopback, parse_address, require_answer, require_extra
+from fedloom.errors import InputError, RunError, require_extra
+from fedloom.runtimes.addresses import is_loopback, parse_address, require_answer
 from fedloom.runtimes.children import attempted
 from fedloom.runtimes.devices import keep_freed_memory, repeatable
 from fedloom.runtimes.packing import for_a_cluster
@@ -136,7 +136,7 @@ class RayRuntime:
 
 def _join(address: str) -> tuple[Any, bool]:
     """Ray, and whether this call connected it. Without an address, Ray would start a cluster."""
-    require_extra("ray", "ray")
+    require_extra("--runtime ray", "ray", "ray")
     host, port = parse_address(address, "the head node, as `ray start --head` prints it")
     require_answer(host, port, "Start a cluster with `ray start --head`, and give its address.")
     os.environ.update(_QUICK_TO_FAIL | dict(os.environ) | _SETTINGS)

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import InputError, RunError
-from fedloom.runtimes.addresses import parse_address, require_answer, require_extra
+from fedloom.errors import InputError, RunError, require_extra
+from fedloom.runtimes.addresses import parse_address, require_answer
 from fedloom.sites.deployment import CONTROL_KEY, Coordinator, read_deployment
 from fedloom.sites.host import SiteHost
 
@@ -16,7 +16,7 @@ _STOPPED = "The coordinator has stopped. Start `fedloom serve` again, and run ag
 
 
 def flower_host(address: str) -> SiteHost:
-    require_extra("flwr", "flower")
+    require_extra("A deployment", "flower", "flwr")
     wanted = "the coordinator's folder, which `fedloom deploy` writes"
     if ":" in address and not Path(address).exists():
         require_answer(*parse_address(address, wanted), f"For Flower, give {wanted}.")

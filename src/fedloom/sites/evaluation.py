@@ -61,8 +61,8 @@ class SiteEvaluator(Evaluator):
     @property
     def notes(self) -> list[str]:
         personal = (
-            "Personal models stay at their sites, so the metrics are those of each site's model on "
-            "its own test samples."
+            "Personalised models stay at their sites, so the metrics are those of each site's "
+            "model on its own test samples."
         )
         return [
             "Each site scored its own held-out samples.",

@@ -7,8 +7,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedloom.errors import InputError
-from fedloom.runtimes.addresses import answers, require_extra
+from fedloom.errors import InputError, require_extra
+from fedloom.runtimes.addresses import answers
 from fedloom.sites.approval import MODES, Approvals
 from fedloom.sites.control import Control
 from fedloom.sites.deployment import Coordinator, Member, read_deployment
@@ -38,7 +38,7 @@ def serve(
     note: Note,
 ) -> None:
     """``action`` is serve, which lasts until it is interrupted, check or systemd."""
-    require_extra("flwr", "flower")
+    require_extra("A deployment", "flower", "flwr")
     party = read_deployment(folder)
     if isinstance(party, Member) == (data is None):
         raise InputError(

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedloom.data.labels import fold
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require_extra
 from fedloom.experiment.assemble import Given
 from fedloom.experiment.settings import Experiment
 from fedloom.files import write_atomically
-from fedloom.runtimes.addresses import can_be_reached, parse_address, require_extra
+from fedloom.runtimes.addresses import can_be_reached, parse_address
 from fedloom.settings import suggest
 from fedloom.sites.assembly import at_coordinator, declared_schema
 from fedloom.sites.certificates import (
@@ -95,7 +95,7 @@ def write_deployment(
     own_keys: bool,
     given: Certificates | None,
 ) -> None:
-    require_extra("flwr", "flower")
+    require_extra("A deployment", "flower", "flwr")
     host, port = parse_address(address, "the coordinator, as the sites will reach it")
     if not can_be_reached(host):
         raise InputError(

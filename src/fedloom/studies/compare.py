@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedloom.data.loading import reading_once
 from fedloom.engine.method import Method
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require_extra
 from fedloom.evaluation.evaluator import on_curves
 from fedloom.experiment.assemble import Assembly
 from fedloom.experiment.file import read_experiment
@@ -34,6 +34,7 @@ _CURVE_SAMPLES, _CURVE_SAMPLES_A_CLASS = 1000, 100
 _FURTHER_VALUES, _OPTUNA_RUNS = 4, 20
 
 
+@reading_once()
 def compare(
     experiment: Experiment,
     out: Path,
@@ -155,10 +156,8 @@ class _Plan:
         if self._sampler == "grid" and any(entrant.has_ranges for entrant in entrants):
             raise InputError("tune_sampler: a grid needs lists. A range is searched by optuna.")
         asked = self._sampler == "optuna" or any(entrant.has_ranges for entrant in entrants)
-        if asked and find_spec("optuna") is None:
-            raise InputError(
-                "tune: Optuna needs the extra 'tune'. In fedloom's folder: pip install '.[tune]'"
-            )
+        if asked:
+            require_extra("tune: Optuna", "tune", "optuna")
 
     def _is_searched(self, entrant: Entrant) -> bool:
         return entrant.has_ranges or (self._sampler == "optuna" and len(entrant.candidates()) > 1)

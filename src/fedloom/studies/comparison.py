@@ -1,22 +1,23 @@
 """A finished comparison, as its folder holds it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedloom.errors import InputError
+from fedloom.notebook import Reported
 
 if TYPE_CHECKING:
     import pandas
 
 
 @dataclass(frozen=True, init=False)
-class Comparison:
+class Comparison(Reported):
     """``Comparison(folder)`` opens the ``--out`` folder of `fedloom compare`."""
 
     path: Path
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(repr=False)
     """The content of ``summary.json``."""
 
     def __init__(self, path: Path | str, summary: dict[str, Any] | None = None) -> None:

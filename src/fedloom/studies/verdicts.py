@@ -114,7 +114,8 @@ def _record(test: Test, ours: Results, theirs: Results, metric: Metric) -> str:
         least = min(map(abs, paired_gaps(ours[metric.key], theirs[metric.key])))
         margin = metric.signed({"mean": least, "low": None, "high": None})[0].lstrip("+")
         way = "won" if test["won"] else "lost"
-        record = f"It {way} all {count} seeds, by at least {margin}{' points' * metric.share}"
+        seeds = "both seeds" if count == 2 else f"all {count} seeds"
+        record = f"It {way} {seeds}, by at least {margin}{' points' * metric.share}"
     if needed is None:
         return f"{record}, and {MOST_SEEDS:,} seeds would not settle so small a gap."
     return f"{record}, and about {needed} seeds would settle it."

@@ -20,6 +20,7 @@ class Metric:
     """A measure of predictions. Any object with these three members is one."""
 
     higher_is_better: bool = True
+    """Its direction, for tuning and verdicts."""
 
     def stats(self, output: Tensor, y: Tensor) -> Any:
         """Counts or sums over a batch: numbers and tensors, or a tuple or dict of them.

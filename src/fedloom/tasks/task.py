@@ -115,6 +115,7 @@ class Task:
 
     @property
     def headline(self) -> str:
+        """The name of its first metric."""
         return next(iter(self._metrics), "loss")
 
     @property

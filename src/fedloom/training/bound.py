@@ -63,6 +63,7 @@ class Batch:
     x: Any
     """A tensor, or a dict of tensors, samples first."""
     y: Tensor
+    """The targets."""
     _draw: Callable[[Distribution, Sequence[int]], Tensor]
 
     def uniform(self, shape: Sequence[int]) -> Tensor:

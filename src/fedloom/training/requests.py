@@ -95,7 +95,9 @@ class Fit:
     """
 
     weights: Mapping[str, Tensor]
+    """Where training starts."""
     data: Samples
+    """The samples to train on."""
     _: KW_ONLY
     loss: Loss | None = None
     """By default, the task's."""
@@ -104,6 +106,7 @@ class Fit:
     trainable: Collection[str] | None = None
     """The names to move. By default, all the parameters in ``weights``."""
     anchor: Mapping[str, Tensor] = field(default_factory=dict)
+    """The proximal centre, usually the global model."""
     pull: float = 0.0
     """The proximal coefficient mu, as in FedProx. Adds mu / 2 * |weights - anchor|^2 to the loss,
     where ``anchor`` is usually the global model.
@@ -125,7 +128,9 @@ class Trained:
     weights: Weights
     """The names of the request, after training."""
     optimizer: dict[str, Any]
+    """Its state, from which a later `Fit` can go on."""
     steps: int
+    """How many were taken."""
     loss: float
     """The mean over the steps."""
 

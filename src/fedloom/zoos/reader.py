@@ -13,6 +13,7 @@ from fedloom.errors import InputError
 from fedloom.experiment.inventory import Inventory
 from fedloom.experiment.sealed import Damaged, read_sealed, sealed
 from fedloom.files import write_atomically
+from fedloom.notebook import Reported
 from fedloom.weights import Weights
 
 FORMAT, MARK = 1, "fedloom_zoo_format"
@@ -37,7 +38,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} is damaged ({error}). {_AGAIN}") from None
 
 
-class Zoo(Mapping[str, Weights]):
+class Zoo(Reported, Mapping[str, Weights]):
     """The models of a zoo or of a release, by id. Each is read when it is asked for."""
 
     def __init__(self, path: Path | str) -> None:

@@ -113,7 +113,7 @@ class _Suggestion:
     def _choose_texts(self) -> bool:
         """Returns whether the task is to model language, which needs no label."""
         given = self._given
-        responses = [] if given.labels else self._like([_RESPONSES], self._is_prose)
+        responses = [] if given.labels else self._like([_RESPONSES], self._is_response)
         if (
             self._may_have_text
             and responses
@@ -272,6 +272,10 @@ class _Suggestion:
 
     def _is_prose(self, name: str) -> bool:
         return self._kind(name) in ("id", "category") and is_prose(self._table, name)
+
+    def _is_response(self, name: str) -> bool:
+        """Many questions may have one answer."""
+        return self._kind(name) in ("id", "category") and is_prose(self._table, name, _FEW)
 
     def _is_flat(self, name: str) -> bool:
         return not self._table.columns[name].type.num_fields

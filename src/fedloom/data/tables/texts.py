@@ -1,5 +1,7 @@
 """A table's columns of running text."""
 
+import math
+
 import numpy as np
 
 from fedloom.data.dataset import Array
@@ -41,12 +43,16 @@ def drop_empty_texts(table: Table, settings: DataSettings) -> None:
         table.keep(~lacking)
 
 
-def is_prose(table: Table, name: str) -> bool:
-    """Whether most of a column's cells differ, and have several words."""
+def is_prose(table: Table, name: str, enough: float = math.inf) -> bool:
+    """Whether a column's cells have several words, and most differ, or more than ``enough`` do."""
     values, codes = table.distinct(name)
     filled = [cell for cell in values[:_SAMPLE].to_pylist() if cell]
     words = [sum(word[0].isalpha() for word in cell.split()) for cell in filled]
-    return 2 * len(values) > len(codes) and bool(words) and np.median(words) >= _FEWEST_WORDS
+    return (
+        len(values) > min(enough, len(codes) / 2)
+        and bool(words)
+        and np.median(words) >= _FEWEST_WORDS
+    )
 
 
 def _cells(table: Table, name: str, key: str) -> list[str]:

@@ -1,7 +1,7 @@
 """A description's folder, and the short one that a run's summary has."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from fedloom.experiment.file import read_experiment
 from fedloom.experiment.folder import claimed
 from fedloom.experiment.inventory import Inventory
 from fedloom.experiment.settings import Experiment
+from fedloom.notebook import Reported
 from fedloom.partitions.clients import Clients
 
 FORMAT, MARK = 1, "fedloom_description_format"
@@ -34,9 +35,9 @@ _MOST_IN_A_RUN = 25, 100
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(Reported):
     path: Path
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(repr=False)
     """The content of ``summary.json``."""
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from fedloom.experiment.inventory import Inventory
 from fedloom.experiment.partition.survey import survey
 from fedloom.experiment.settings import Experiment
 from fedloom.keys import Key
+from fedloom.notebook import Reported
 from fedloom.partitions.skew import measure_skew
 from fedloom.partitions.strata import strata_counts, strata_in_words
 from fedloom.runtimes.devices import keep_freed_memory
@@ -28,9 +29,9 @@ _MARK = "fedloom_split_format"
 
 
 @dataclass(frozen=True)
-class Partition:
+class Partition(Reported):
     path: Path
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(repr=False)
     """The content of ``summary.json``."""
 
 

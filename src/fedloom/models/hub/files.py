@@ -7,14 +7,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedloom.data.cache import stamp
-from fedloom.errors import InputError
+from fedloom.errors import InputError, require_extra
 from fedloom.models.catalogue import ModelSettings
 from fedloom.models.hub.settings import HubSettings, is_folder, source_of
 from fedloom.settings import parse
@@ -50,11 +49,7 @@ def find_base(model: ModelSettings, frozen: bool = True, download: bool = True) 
     source, settings = source_of(model.name), parse(HubSettings, model.options, "model")
     if not source:
         raise InputError("model.name: after hf:, give a name on the Hugging Face hub, or a folder")
-    if not (find_spec("transformers") and find_spec("peft")):
-        raise InputError(
-            "model.name: a pretrained model needs the extra 'hub'. In fedloom's folder, run: "
-            "pip install '.[hub]'"
-        )
+    require_extra("model.name: a pretrained model", "hub", "transformers", "peft")
 
     def check(folder: Path) -> None:
         if not (folder / "config.json").is_file():

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fedloom.errors import InputError
+from fedloom.errors import lacks_extra
 
 Numbers = Mapping[str, float]
 PROJECT = "fedloom"
@@ -53,7 +53,4 @@ class Tracker:
         try:
             return import_module(module)
         except ImportError:
-            raise InputError(
-                f"Logging to {self.service} needs the extra `{self.extra}`. In fedloom's folder, "
-                f"run: pip install '.[{self.extra}]'"
-            ) from None
+            raise lacks_extra(f"Logging to {self.service}", self.extra) from None

@@ -5,6 +5,7 @@ order, so a chain of such layers never transposes.
 """
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -25,8 +26,9 @@ from fedloom.training.kernels import (
 from fedloom.training.kernels.convolution import Ending, Shape
 from fedloom.training.kernels.optimisers import Rule
 
-LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
-"""Floats in a vector register, or 0 on a processor that the kernels are not written for."""
+_REGISTERS = {"AVX512": 16, "AVX2": 8} if sys.platform == "linux" else {}
+LANES = _REGISTERS.get(torch.backends.cpu.get_cpu_capability(), 0)
+"""Floats in a vector register, or 0 on a system that the kernels have not been tested on."""
 _WIDE, _FEWEST_OUTPUTS = 64, 256
 _shape = cache(Shape)
 

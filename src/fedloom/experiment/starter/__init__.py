@@ -1,0 +1,1 @@
+"""What `fedloom init` does."""
