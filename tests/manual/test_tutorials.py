@@ -41,7 +41,7 @@ def free_port():
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("hospitals", ["cholesterol", "unit", "Odds ratio", "secure aggregation"]),
+        ("hospitals", ["cholesterol", "unit", "Odds ratio", "protected from the coordinator"]),
         ("first-comparison", ["Best single model", "central (reference)"]),
         ("new-method", ["Passed", "Clipped"]),
         ("language-model", ["perplexity", "adapter"]),
