@@ -11,7 +11,9 @@ theme:
   # Otherwise each page would fetch its fonts from Google.
   font: false
   features: [navigation.tabs, navigation.sections, navigation.footer, content.code.copy]
-plugins: [search]
+plugins:
+  # By default only spaces and hyphens end a word, so one in brackets would not be found.
+  - search: { separator: '[\s\-,;:=()\[\]"/]+' }
 markdown_extensions:
   - tables
   - toc: { permalink: true, toc_depth: 3 }

@@ -7,7 +7,6 @@ from support import SMALL, SMALL_FILE
 import fedloom
 from fedloom import InputError
 from fedloom.report import page
-from fedloom.studies import compare as comparing
 from fedloom.studies.spaces import Range, continuations
 from fedloom.studies.tuning import Tuning
 
@@ -174,7 +173,7 @@ def test_a_bad_search_is_refused_before_any_run(tmp_path, settings, cause):
 
 
 def test_a_range_without_optuna_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(comparing, "find_spec", lambda name: None)
+    monkeypatch.setattr("fedloom.errors.find_spec", lambda name: None)
     with pytest.raises(InputError, match='pip install "optuna'):
         compare(tmp_path, ["fedavg"], {"tune": {"train.lr": {"low": 0.1, "high": 1.0}}})
 
