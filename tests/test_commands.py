@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def test_a_run_fills_its_folder_and_opens_no_connection(cli, file, tmp_path, mon
     saved = tomllib.loads((out / "experiment.toml").read_text())
     assert (saved["train"]["lr"], saved["train"]["epochs"], saved["seed"]) == (0.2, 1, 0)
     record = json.loads((out / "run.json").read_text())
-    assert (record["fedloom_format"], record["versions"]["torch"]) == (2, torch.__version__)
+    assert (record["fedloom_format"], record["versions"]["torch"]) == (2, version("torch"))
     again = fedloom.run(out / "experiment.toml", tmp_path / "again", progress=False)
     assert again.summary["fingerprint"] == fedloom.Run(out).summary["fingerprint"]
     assert again.summary["trainer"] == "stacked"

@@ -82,6 +82,14 @@ def closure(net):
     net[0].register_forward_hook(lambda _, x, y: y * net[0].gain)
 
 
+def closures_in_containers(net):
+    layer = net[0]
+    layer.gain = nn.Parameter(torch.ones(32))
+    layer.alone = lambda y: y * layer.gain
+    layer.steps = [lambda y: y + layer.gain, {"last": ((lambda y: y * layer.gain,),)}]
+    layer.register_forward_hook(lambda m, x, y: m.steps[1]["last"][0][0](m.steps[0](m.alone(y))))
+
+
 def frozen_backbone(self, x):
     with torch.no_grad():
         return self.inner(x)
@@ -157,9 +165,11 @@ MODULES = {
         "vectorised",
     ),
     "hook behind a dead unit": (*around(hooked, dead), "reference"),
-    "scripted": ((64,), lambda: torch.jit.script(mlp()[1]()), "reference"),
+    "closures in containers": (*mlp(closures_in_containers), "reference"),
     "DataParallel": ((64,), lambda: nn.DataParallel(mlp()[1]()), "reference"),
 }
+if hasattr(torch.jit, "script"):
+    MODULES["scripted"] = (64,), lambda: torch.jit.script(mlp()[1]()), "reference"
 
 
 @pytest.mark.parametrize("name", MODULES)

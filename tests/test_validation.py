@@ -101,7 +101,8 @@ def test_the_calibration_points_are_scikit_learns():
     output = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
     y, statistic = (output[:, 1] + output.flip(0)[:, 0] > 0).long(), Reliability(True)
     points = pd.DataFrame(statistic.points(statistic.of(output, y)))
-    observed, predicted = calibration_curve(y, output.softmax(1)[:, 1], n_bins=10)
+    risks = output.softmax(1)[:, 1]
+    observed, predicted = calibration_curve(y, risks, n_bins=10, strategy="uniform")
     assert list(points.observed) == approx(observed) and list(points.predicted) == approx(
         predicted, abs=1e-6
     )

@@ -34,7 +34,7 @@ class Key:
         """A generator that uses all 256 bits of the key. Secret noise must come from this one."""
         return np.random.default_rng(int.from_bytes(self.digest, "little"))
 
-    def torch(self) -> torch.Generator:
+    def torch(self) -> "torch.Generator":
         """A CPU generator. PyTorch keeps only 32 bits of its seed."""
         return torch.Generator().manual_seed(self.seed)
 

@@ -33,6 +33,8 @@ class Sum(Channel):
 
 @dataclass(frozen=True)
 class Message:
+    """What a node sends on a channel."""
+
     channel: Channel
     payload: Tree
     """Tensors and numbers, or dicts, lists and tuples of them."""

@@ -30,6 +30,8 @@ from fedloom.training.reference import forward_batch
 
 @dataclass(frozen=True)
 class Predictions:
+    """What a model predicts for new samples, in their order."""
+
     ids: list[str]
     """File names, a table's ids, or row numbers from 0."""
     labels: list[str]

@@ -32,8 +32,8 @@ def copied(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     for tensor in base_tensors(module).values():
         memo.setdefault(id(tensor), tensor)
     hooks = tensor_hooks(module)
-    functions = []
-    for value in held_by(module, hooks):
+    held, functions = list(held_by(module, hooks)), []
+    for value in held:
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
         elif isinstance(value, FunctionType) and _may_hold_layers(value):
@@ -45,6 +45,9 @@ def copied(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
         twin, hooks = copy.deepcopy((module, hooks), memo)
     for old, new in zip(module.parameters(), twin.parameters(), strict=True):
         new.requires_grad = old.requires_grad
+    for value in held if functions else ():
+        if memo.get(id(value), value) is not value:
+            _replace_functions(memo[id(value)], memo)
     for function in functions:
         own = memo[id(function)]
         own.__defaults__ = tuple(memo.get(id(each), each) for each in function.__defaults__ or ())
@@ -53,6 +56,21 @@ def copied(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
             memo[id(cell)].cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)
     register(twin, hooks)
     return twin
+
+
+def _replace_functions(holder: object, memo: dict[int, Any]) -> None:
+    """Since Python 3.14, ``deepcopy`` keeps a function even if the memo has a copy of it."""
+
+    def own(value: Any) -> Any:
+        if type(value) is tuple and any(own(item) is not item for item in value):
+            return tuple(map(own, value))
+        return memo.get(id(value), value) if isinstance(value, FunctionType) else value
+
+    holder = vars(holder) if isinstance(holder, nn.Module) else holder
+    if isinstance(holder, dict | list):
+        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            if own(value) is not value:
+                holder[key] = own(value)
 
 
 def tensor_hooks(module: nn.Module) -> TensorHooks:

@@ -60,6 +60,8 @@ class BoundModel:
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's samples, as a loss function gets them: inputs ``x`` and targets ``y``."""
+
     x: Any
     """A tensor, or a dict of tensors, samples first."""
     y: Tensor

@@ -125,6 +125,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of a `Fit`: the client's new weights, and how it reached them."""
+
     weights: Weights
     """The names of the request, after training."""
     optimizer: dict[str, Any]
