@@ -36,9 +36,13 @@ def world_of(lab, *which, **overrides):
 
 
 def as_the_readme_says(folder, monkeypatch, **inputs):
-    [code] = re.findall("```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)
+    """With these inputs in the place of the example's first line."""
+    loading, using = re.findall(
+        "```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL
+    )
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     monkeypatch.chdir(folder)
-    exec(code, inputs)
+    exec(loading + using.partition("\n")[2], inputs)
     return inputs
 
 
@@ -106,7 +110,7 @@ def test_a_language_model_is_scored_on_responses_as_transformers_would(
     lab, monkeypatch, kind, prompt
 ):
     run = lab.run(kind, "reply", rounds=6, data__test_share=0)
-    theirs = as_the_readme_says(fedloom.export(run, lab.folder / "out"), monkeypatch, texts=TEXTS)
+    theirs = as_the_readme_says(fedloom.export(run, lab.folder / "out"), monkeypatch, text=TEXTS[0])
     model, losses = theirs["model"], []
     prompts = [[*map(WORDS.index, prompt.format(t).split())] for t in sentences().text]
     for ids, topic in zip(prompts, sentences().topic, strict=True):
@@ -115,6 +119,7 @@ def test_a_language_model_is_scored_on_responses_as_transformers_would(
         losses.append(model(torch.tensor([ids + response]), labels=labels).loss.item())
     assert run.summary["perplexity"] == approx(np.exp(np.mean(losses)), rel=1e-4)
     assert run.summary["loss"] == approx(np.mean(losses), rel=1e-4)
+    assert theirs["ids"] == prompts[0]
     ours = fedloom.predict(run, TEXTS, max_tokens=3).columns["response"]
     for ids, response in zip(prompts, ours, strict=False):
         new = model.generate(torch.tensor([ids]), max_new_tokens=3, eos_token_id=4)[0, len(ids) :]
@@ -335,16 +340,10 @@ def test_published_models_learn_and_export(lab, monkeypatch, name, what, overrid
         < 60 * run.summary["parameters"] + 1e6
     )
     images = pictures()["train_images"][:5]
-    inputs = {"texts": TEXTS, "images": list(map(Image.fromarray, images))}
+    inputs = {"texts": TEXTS, "text": TEXTS[0], "images": list(map(Image.fromarray, images))}
     theirs = as_the_readme_says(fedloom.export(run, lab.folder / "out"), monkeypatch, **inputs)
     if what == "reply":
-        chat = [{"role": "user", "content": TEXTS[0]}]
-        prompt = theirs["reader"].apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-        new = theirs["model"].generate(**prompt, max_new_tokens=3)[
-            0, prompt["input_ids"].shape[1] :
-        ]
+        new = theirs["tokens"][:3]
         ours = fedloom.predict(run, TEXTS[:1], max_tokens=3).columns["response"]
         assert list(ours) == [theirs["reader"].decode(new, skip_special_tokens=True)]
     else:

@@ -21,6 +21,7 @@ from fedloom.experiment.assemble import Given
 from fedloom.experiment.file import read_experiment
 from fedloom.experiment.runner import execute
 from fedloom.methods import METHODS
+from fedloom.runtimes.addresses import free_port
 from fedloom.sites.host import SiteHost
 from fedloom.sites.protocol import Reply, Request
 from fedloom.sites.reading import SiteData
@@ -393,3 +394,13 @@ def test_a_deployment_keeps_each_key_with_its_party(relay, cli, tmp_path):
     assert status == 2 and "keys would be lost" in errors
     status, _, errors = cli("serve", out / "sites/reboot-x", "--data", tmp_path / "Lyon.csv")
     assert status == 2 and "has no training rows of" in errors
+
+
+def test_a_run_waits_a_while_for_a_coordinator_that_is_starting(relay, cli, tmp_path, monkeypatch):
+    out, port = tmp_path / "deployment", free_port()
+    options = "--sites", "a,b", "--address", "127.0.0.1:8443", "--control-port", port
+    assert cli("deploy", relay.file, "--out", out, *options)[0] == 0
+    monkeypatch.setattr("fedloom.sites.control._START_SECONDS", 0.1)
+    options = "--runtime", "flower", "--address", out, "--out", tmp_path / "run"
+    status, _, errors = cli("run", relay.file, *options)
+    assert status == 2 and "Waiting up to" in errors and "Start the coordinator with" in errors

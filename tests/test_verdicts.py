@@ -137,6 +137,14 @@ def test_a_role_follows_from_what_a_method_does(method, role):
     assert role_of(method) == role
 
 
+def test_a_pair_whose_two_tests_disagree_is_told_why():
+    pair = {"base": {"accuracy": [0.5] * 3}, "new": {"accuracy": [0.57, 0.6, 0.63]}}
+    assert "corrections" not in " ".join(judged(pair)["verdict"])
+    verdict = judged(pair | {"central": {"role": "pooled", "accuracy": [0.4, 0.7, 0.6]}})["verdict"]
+    assert "better than every other" in verdict[0] and "against base is inconclusive" in verdict[1]
+    assert verdict[-1].startswith("The two tests of new and base differ in their corrections.")
+
+
 def test_a_large_gain_on_every_seed_says_so_and_how_many_seeds_would_settle_it():
     summary = judged({"base": {"accuracy": [0.5] * 3}, "new": {"accuracy": [0.62, 0.73, 0.84]}})
     ours = summary["methods"]["new"]

@@ -23,8 +23,6 @@ SHORTER = {
     r"seeds([ =])3": r"seeds\g<1>2",
     "^fedloom init tumours.csv": r"\g<0> --set rounds=2",
 }
-# The page asks its reader to wait until the sites have connected.
-WAIT = r"for n in north east south; do until grep -q ^Connected $n.log; do sleep 1; done; done; "
 
 
 def shortened(text, **others):
@@ -49,10 +47,7 @@ def free_port():
 )
 def test_a_tutorial_runs_and_draws_its_picture(tmp_path, name, said):
     page = (TUTORIALS / f"{name}.md").read_text(encoding="utf-8")
-    own = {
-        "127.0.0.1:8443": f"127.0.0.1:{free_port()} --control-port {free_port()}",
-        "^fedloom run .* --runtime flower": WAIT + r"\g<0>",
-    }
+    own = {"127.0.0.1:8443": f"127.0.0.1:{free_port()} --control-port {free_port()}"}
     if "hf:" in page:
         own["hf:distilbert/distilgpt2"] = tiny("gpt2", tmp_path)
         own["--max-tokens 30"] = "--max-tokens 2"

@@ -44,6 +44,7 @@ def conclude(finished: "fedloom.Run") -> None:
 
 
 def _print_validation(summary: dict[str, Any]) -> None:
+    from fedloom.data.prepare import NONE_HELD_OUT
     from fedloom.report.by_site import Sites
     from fedloom.report.threshold import threshold_rows, threshold_sentence
 
@@ -51,7 +52,8 @@ def _print_validation(summary: dict[str, Any]) -> None:
         names = (sites := Sites(summary)).shown(_MOST_SITES)
         count = len(sites.results)
         which = "Each site," if len(names) == count else f"{len(names)} of {count:,} sites, each"
-        print(f"{which} on its own test samples, with 95% intervals:")
+        split = "training" if NONE_HELD_OUT in summary["notes"] else "test"
+        print(f"{which} on its own {split} samples{', with 95% intervals' * sites.has_intervals}:")
         print_table(sites.rows(names))
     if "threshold" in summary:
         print(one_line(threshold_sentence(summary)))
@@ -62,7 +64,8 @@ def conclude_comparison(comparison: "fedloom.Comparison") -> None:
     if unseen := "leave_one_out" in comparison.summary:
         _print_unseen_sites(comparison.summary)
     for settings, cell in () if unseen else comparison.cells():
-        print(one_line(", ".join(f"{key}={value}" for key, value in settings.items())))
+        heading = one_line(", ".join(f"{key}={value}" for key, value in settings.items()))
+        print(heading and f"\n{heading}")
         _print_results(cell.summary)
         print(printable("\n".join(["", *cell.summary["verdict"], *cell.summary["notes"]])))
     print(printable(f"Report: {comparison.path / 'report.html'}"))

@@ -1,6 +1,7 @@
 """A fine-tuned model as a folder that transformers and peft load, without fedloom."""
 
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,11 @@ def export_folder(
                 network.save_pretrained(draft, **{} if whole else {"save_embedding_layers": False})
                 for each in (loaded.network.config, reader):
                     each.save_pretrained(draft)
-            text = _readme(trained, base, whole, options)
+            text = _readme(trained, base, whole, options, reader)
             (draft / "README.md").write_text(text, encoding="utf-8")
+            # safetensors writes files that only their owner can read.
+            for file in draft.glob("*.safetensors"):
+                shutil.copymode(draft / "README.md", file)
             if out.exists():
                 out.rmdir()
             draft.rename(out)
@@ -125,7 +129,9 @@ def _adapted(
     return network
 
 
-def _readme(trained: TrainedModel, base: Base, whole: bool, options: dict[str, bool]) -> str:
+def _readme(
+    trained: TrainedModel, base: Base, whole: bool, options: dict[str, bool], tokeniser: Any
+) -> str:
     schema = trained.schema.features_of or trained.schema
     kind, reader = auto_class(schema), "AutoTokenizer" if schema.is_text else "AutoImageProcessor"
     lines = ["import transformers", *["import peft"] * (not whole), "", 'folder = "."']
@@ -141,21 +147,43 @@ def _readme(trained: TrainedModel, base: Base, whole: bool, options: dict[str, b
             ")",
             "model = peft.PeftModel.from_pretrained(base, folder).eval()",
         ]
-    inputs = "texts, padding=True, truncation=True" if schema.is_text else "images"
-    further = "".join(f", {key}={value}" for key, value in options.items())
-    lines += [
-        f"reader = transformers.{reader}.from_pretrained(folder)",
-        f'logits = model(**reader({inputs}, return_tensors="pt"){further}).logits',
-    ]
-    if schema.task != "language-model":
-        use = "`model.config.id2label` names the outputs."
-    elif trained.data.response:
-        use = (
-            "A prompt goes through the tokeniser's chat template. If it has none, put its "
-            "`bos_token` before the prompt, and an empty line after it."
-        )
+    lines.append(f"reader = transformers.{reader}.from_pretrained(folder)")
+    if schema.task == "language-model":
+        lines.insert(0, "import torch")
+        use, example = "This prompts it as in training.", _generating(tokeniser, trained)
     else:
-        use = "Each training text began with the tokeniser's `bos_token`."
-    what = "A fine-tuned model" if whole else "An adapter"
-    code = "\n".join(lines)
-    return f"# {what}, trained with fedloom\n\n```python\n{code}\n```\n\n{use}\n"
+        use = "`model.config.id2label` names the outputs."
+        inputs = "texts, padding=True, truncation=True" if schema.is_text else "images"
+        further = "".join(f", {key}={value}" for key, value in options.items())
+        lines[:0] = [] if schema.is_text else ["from PIL import Image"]
+        example = [
+            'texts = ["Your text."]' if schema.is_text else 'images = [Image.open("yours.png")]',
+            f'logits = model(**reader({inputs}, return_tensors="pt"){further}).logits',
+        ]
+    loading, using = ("\n".join(["```python", *each, "```"]) for each in (lines, example))
+    return (
+        f"# {'A fine-tuned model' if whole else 'An adapter'}, trained with fedloom\n\n"
+        f"Run these lines in this folder, or set `folder` to its path.\n\n{loading}\n\n"
+        f"{use}\n\n{using}\n"
+    )
+
+
+def _generating(tokeniser: Any, trained: TrainedModel) -> list[str]:
+    """The lines that do what `HubTokeniser.prompts` does, with transformers alone."""
+    if trained.data.response and tokeniser.chat_template:
+        prompting = [
+            'chat = [{"role": "user", "content": text}]',
+            "text = reader.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)",
+            "ids = reader.encode(text, add_special_tokens=False)",
+        ]
+    else:
+        start = "eos_token_id" if tokeniser.bos_token_id is None else "bos_token_id"
+        text = r'text + "\n\n"' if trained.data.response else "text"
+        prompting = [f"ids = [reader.{start}, *reader.encode({text}, add_special_tokens=False)]"]
+    return [
+        'text = "Your prompt."',
+        *prompting,
+        "options = dict(max_new_tokens=50, do_sample=False, eos_token_id=reader.eos_token_id)",
+        "tokens = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]",
+        "print(reader.decode(tokens, skip_special_tokens=True))",
+    ]

@@ -1,17 +1,20 @@
 """A run's way to its coordinator: a port on loopback, and a key that only its owner can read."""
 
+import logging
 import ssl
+import time
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError, RunError, require_extra
-from fedloom.runtimes.addresses import parse_address, require_answer
+from fedloom.runtimes.addresses import answers, parse_address, require_answer
 from fedloom.sites.deployment import CONTROL_KEY, Coordinator, read_deployment
 from fedloom.sites.host import SiteHost
 
-_CALL_SECONDS = 600
+_log = logging.getLogger(__name__)
+_CALL_SECONDS, _START_SECONDS = 600, 30
 _STOPPED = "The coordinator has stopped. Start `fedloom serve` again, and run again to resume."
 
 
@@ -27,6 +30,13 @@ def flower_host(address: str) -> SiteHost:
     if not isinstance(coordinator, Coordinator):
         raise InputError(f"--address: {address} is a site's folder. Give {wanted}.")
     remedy = f"Start the coordinator with: fedloom serve {coordinator.folder}"
+    if not answers("127.0.0.1", coordinator.control_port):
+        _log.warning(
+            "Waiting up to %d s for the coordinator, which may be starting.", _START_SECONDS
+        )
+        end = time.monotonic() + _START_SECONDS
+        while time.monotonic() < end and not answers("127.0.0.1", coordinator.control_port):
+            time.sleep(0.2)
     require_answer("127.0.0.1", coordinator.control_port, remedy)
     token = _token(coordinator)
     return SiteHost(list(coordinator.sites), lambda: closing(Control(coordinator, token)))

@@ -38,6 +38,7 @@ def verdict(
         )
     baseline, *others = methods
     sentences += [_against(name, baseline, methods, metrics) for name in others]
+    sentences += (_two_tests(need, baseline, methods) for need in needs.values())
     for name, results in methods.items():
         if results["exploded"]:
             worst = max(loss for loss in results["loss"] if loss is not None)
@@ -50,7 +51,7 @@ def verdict(
                 f"{name} diverged with {count} of {seeds} seeds, which its results leave out. It "
                 "is not ranked."
             )
-    return list(filter(None, sentences))
+    return list(dict.fromkeys(filter(None, sentences)))
 
 
 def _best(
@@ -104,6 +105,21 @@ def _against(name: str, baseline: str, methods: dict[str, Results], metrics: Met
     if clear and test["low"] + 1e-9 * abs(test["mean"]) >= test["mean"]:
         corrected = " Equal gaps give no estimate of the noise, so only their signs count."
     return f"{name} against {baseline} is inconclusive{where}: {gap}. {record}{corrected * clear}"
+
+
+def _two_tests(need: dict[str, Any], baseline: str, methods: dict[str, Results]) -> str:
+    """A pair that is tested both as a lead and against the baseline can get two answers."""
+    lead = need["lead"]
+    if not lead or baseline not in (pair := {need["best"], lead["over"]}):
+        return ""
+    [other] = pair - {baseline}
+    test = methods[other]["against_baseline"]
+    if test["metric"] != lead["metric"] or test["seeds_needed"] == lead["seeds_needed"]:
+        return ""
+    return (
+        f"The two tests of {other} and {baseline} differ in their corrections. The lead's is for "
+        "the contenders alone, and the other's is for all methods, with any reference lines."
+    )
 
 
 def _record(test: Test, ours: Results, theirs: Results, metric: Metric) -> str:
