@@ -184,6 +184,8 @@ def _generating(tokeniser: Any, trained: TrainedModel) -> list[str]:
         'text = "Your prompt."',
         *prompting,
         "options = dict(max_new_tokens=50, do_sample=False, eos_token_id=reader.eos_token_id)",
-        "tokens = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]",
+        "mask = torch.ones(1, len(ids), dtype=torch.long)",
+        "tokens = model.generate(torch.tensor([ids]), attention_mask=mask, **options)",
+        "tokens = tokens[0, len(ids) :]",
         "print(reader.decode(tokens, skip_special_tokens=True))",
     ]
