@@ -14,6 +14,7 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -q -m "slow and not remote" -n auto --maxprocesses 4 --dist worksteal
+	ATEN_CPU_CAPABILITY=default $(BIN)/pytest -q -n 2 tests/test_trainers.py
 
 test-modules: .venv/ready
 	$(BIN)/pytest -q -m modules -n 2 tests/test_users_modules.py

@@ -10,11 +10,13 @@ from fedloom.data.schema import Schema
 from fedloom.keys import Key, seeded
 from fedloom.models.model import Model
 from fedloom.tasks.classification import SingleLabel
+from fedloom.training.kernels.operators import LANES
 from fedloom.training.order import Order
 from fedloom.training.requests import TrainSettings
 from fedloom.training.trainer import Trainer
 
 SIZES = 23, 16, 16, 9, 5, 1, 21
+FAST = "compiled" if LANES else "vectorised"
 OPTIMIZERS = {
     "sgd": {"weight_decay": 0.01},
     "momentum": {"momentum": 0.9},

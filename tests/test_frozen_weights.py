@@ -5,7 +5,7 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from bench import Bench
+from bench import FAST, Bench
 from support import engine_of, ledger_of, run_small, small
 from torch import nn
 
@@ -50,7 +50,7 @@ def test_a_message_has_the_trainable_weights_and_no_checkpoint_has_the_base(tmp_
     sizes = [line["bytes"] for line in ledger_of(run) if line["round"]]
     assert sizes and all(trainable <= size < trainable + 100 for size in sizes)
     # Statistics that are held apart keep a model from the compiled trainer, which rounds otherwise.
-    assert [each.summary["plan"]["backend"] for each in (run, sent)] == ["vectorised", "compiled"]
+    assert [each.summary["plan"]["backend"] for each in (run, sent)] == ["vectorised", FAST]
     models = (safetensors.torch.load_file(each.path / "model.safetensors") for each in (run, sent))
     torch.testing.assert_close(*models, rtol=0, atol=1e-6)
     alike = [
@@ -123,7 +123,7 @@ def dense():
 @pytest.mark.parametrize(
     ("build", "train", "backend"),
     [
-        (dense, {}, "compiled"),
+        (dense, {}, FAST),
         (dense, {"kernels": False}, "vectorised"),
         (lambda: Tuned(6, 3, 20), {"momentum": 0.5}, "vectorised"),
         (lambda: Tuned(6, 3, 20), {"trainer": "reference"}, "reference"),

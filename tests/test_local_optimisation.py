@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from bench import Bench
+from bench import FAST, Bench
 from support import engine_of, run_small, small
 from torch import nn
 
@@ -37,9 +37,9 @@ def plain(bench, client, train, loss=F.cross_entropy, pull=0):
 @pytest.mark.parametrize(
     ("train", "backend"),
     [
-        ({"steps": 7}, "compiled"),
+        ({"steps": 7}, FAST),
         ({"steps": 2, "kernels": False}, "vectorised"),
-        ({"steps": 5, "optimizer": "adamw", "weight_decay": 2.0}, "compiled"),
+        ({"steps": 5, "optimizer": "adamw", "weight_decay": 2.0}, FAST),
         ({"steps": 5, "optimizer": "adamw", "weight_decay": 2.0, "kernels": False}, "vectorised"),
         ({"steps": 5, "optimizer": "adamw", "weight_decay": 2.0, "clip_norm": 0.7}, "vectorised"),
         ({"steps": 7, "clip_norm": 0.7, "weight_decay": 0.1}, "vectorised"),
@@ -109,10 +109,13 @@ def test_a_methods_own_epochs_take_the_place_of_steps(monkeypatch):
         small({"train.steps": 2, "train.epochs": 2})
 
 
+NO_KERNELS = "the kernels are for Linux on x86-64, with AVX2 or AVX-512"
+
+
 @pytest.mark.parametrize(
     ("train", "trainer", "backend", "reason"),
     [
-        ({}, "stacked", "compiled", ""),
+        ({}, "stacked", FAST, "" if FAST == "compiled" else NO_KERNELS),
         ({"train.clip_norm": 1}, "stacked", "vectorised", "the kernels do not clip gradients"),
         ({"train.trainer": "reference"}, "reference", "reference", 'train.trainer is "reference"'),
     ],

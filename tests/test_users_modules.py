@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from bench import Bench
+from bench import FAST, Bench
 from random_modules import Reversed, compare_all, hooked, plain_round, wrapped
 from support import Notes, run_small
 from torch import nn
@@ -28,7 +28,6 @@ from fedloom.training.order import Order
 from fedloom.training.requests import TrainSettings
 from fedloom.training.vectorised import trainer as vectorised
 
-FAST = "compiled" if LANES else "vectorised"
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 

@@ -18,7 +18,7 @@ from fedloom.tasks.task import Task
 from fedloom.training.compiled.clipping import MOST_AT_ONCE, CompiledClipping
 from fedloom.training.compiled.layout import Layout
 from fedloom.training.compiled.trainer import CompiledTrainer
-from fedloom.training.kernels.operators import suits
+from fedloom.training.kernels.operators import LANES, suits
 from fedloom.training.order import Order, tensors_of
 from fedloom.training.plan import Plan, Unsupported, or_unsupported
 from fedloom.training.private import ClippedSum, PrivateTrainer
@@ -172,6 +172,7 @@ class Trainer:
             "the samples are not the usual ones": whole
             and (labels.shape, fit.data[:0].x.shape[1:]) == (wanted, model.shape),
             "the request has weights that are frozen, or that the model lacks": known,
+            "the kernels are for Linux on x86-64, with AVX2 or AVX-512": LANES,
         }
         return next((reason for reason, holds in conditions.items() if not holds), "")
 

@@ -14,6 +14,7 @@ from fedloom.keys import Key, seeded
 from fedloom.models.model import Model
 from fedloom.tasks.task import Task
 from fedloom.training.bound import Call, Noise
+from fedloom.training.kernels import operators
 from fedloom.training.order import (
     Order,
     epochs_of,
@@ -167,8 +168,9 @@ class VectorisedTrainer:
         train = part.train
         every = train.kernels and train.all_kernels
         options: Any = {"all_kernels": every, "attends": every and self._model.attends}
+        kernels = train.kernels and bool(operators.LANES)
         for x, y in batches:
-            forward = Pass(noises, train.kernels, taped, frozen=self.whole.frozen, **options)
+            forward = Pass(noises, kernels, taped, frozen=self.whole.frozen, **options)
             losses = reported = self._losses(fit, part, part.weights, forward, x, y)
             if fit.ascent:
                 uphill = part.uphill(losses, forward, fit.ascent)
