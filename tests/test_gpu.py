@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bench import FAST
 from safetensors.torch import load_file
 from support import SMALL
 from torch import nn
@@ -64,7 +65,7 @@ def weights_of(run):
 def test_the_fast_trainer_runs_equals_the_reference_and_resumes_exactly(tmp_path, device, name):
     fast = trained(tmp_path / "fast", device, MODELS[name])
     plain = trained(tmp_path / "plain", device, MODELS[name], **{"train.trainer": "reference"})
-    expected = "compiled" if (device, name) == ("cpu", "group-norm") else "vectorised"
+    expected = FAST if (device, name) == ("cpu", "group-norm") else "vectorised"
     assert [run.summary["plan"]["backend"] for run in (fast, plain)] == [expected, "reference"]
     torch.testing.assert_close(weights_of(fast), weights_of(plain), atol=1e-4, rtol=1e-3)
     trained(tmp_path / "resumed", device, MODELS[name], rounds=1)
