@@ -69,8 +69,8 @@ def _replace_functions(holder: object, memo: dict[int, Any]) -> None:
     holder = vars(holder) if isinstance(holder, nn.Module) else holder
     if isinstance(holder, dict | list):
         for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            if own(value) is not value:
-                holder[key] = own(value)
+            if (replaced := own(value)) is not value:
+                holder[key] = replaced
 
 
 def tensor_hooks(module: nn.Module) -> TensorHooks:

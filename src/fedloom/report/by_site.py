@@ -22,8 +22,11 @@ class Sites:
         self.flagged = list(dict.fromkeys(warning["site"] for warning in self.warnings))
         self.classes: Sequence[str] = summary["classes"]
         self.positive: str | None = summary.get("positive")
+
+    @property
+    def has_intervals(self) -> bool:
         scores = (each for own in self.results.values() for each in own["metrics"].values())
-        self.has_intervals = any(each and each["low"] is not None for each in scores)
+        return any(each and each["low"] is not None for each in scores)
 
     def shown(self, most: int) -> list[str]:
         """Those with a warning and then the largest, in the sites' own order."""

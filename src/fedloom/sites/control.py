@@ -29,17 +29,22 @@ def flower_host(address: str) -> SiteHost:
     coordinator = read_deployment(folder if folder.is_dir() else Path(address))
     if not isinstance(coordinator, Coordinator):
         raise InputError(f"--address: {address} is a site's folder. Give {wanted}.")
-    remedy = f"Start the coordinator with: fedloom serve {coordinator.folder}"
-    if not answers("127.0.0.1", coordinator.control_port):
-        _log.warning(
-            "Waiting up to %d s for the coordinator, which may be starting.", _START_SECONDS
-        )
-        end = time.monotonic() + _START_SECONDS
-        while time.monotonic() < end and not answers("127.0.0.1", coordinator.control_port):
-            time.sleep(0.2)
-    require_answer("127.0.0.1", coordinator.control_port, remedy)
+    _wait_for(coordinator)
     token = _token(coordinator)
     return SiteHost(list(coordinator.sites), lambda: closing(Control(coordinator, token)))
+
+
+def _wait_for(coordinator: Coordinator) -> None:
+    address = "127.0.0.1", coordinator.control_port
+    if answers(*address):
+        return
+    _log.warning("Waiting up to %d s for the coordinator, which may be starting.", _START_SECONDS)
+    end = time.monotonic() + _START_SECONDS
+    while time.monotonic() < end:
+        time.sleep(0.2)
+        if answers(*address):
+            return
+    require_answer(*address, f"Start the coordinator with: fedloom serve {coordinator.folder}")
 
 
 def _token(coordinator: Coordinator) -> str:
